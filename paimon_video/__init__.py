@@ -1,0 +1,37 @@
+"""Train on video stored in Apache Paimon tables."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from paimon_video.errors import PaimonVideoError
+
+if TYPE_CHECKING:
+    from paimon_video.dataset import ContiguousWindowDataset as ContiguousWindowDataset
+    from paimon_video.ingest.videos import Episode as Episode
+    from paimon_video.ingest.videos import import_videos as import_videos
+    from paimon_video.loader.window_loader import WindowLoader as WindowLoader
+    from paimon_video.options import Decode as Decode
+    from paimon_video.table.location import open_table as open_table
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "ContiguousWindowDataset": "dataset",
+    "Decode": "options",
+    "Episode": "ingest.videos",
+    "WindowLoader": "loader.window_loader",
+    "import_videos": "ingest.videos",
+    "open_table": "table.location",
+}
+
+__all__ = ["PaimonVideoError"]
+__all__.extend(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

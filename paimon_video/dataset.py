@@ -1,0 +1,205 @@
+"""Windows of consecutive rows as a map-style torch dataset."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from paimon_video import checks
+from paimon_video.batch import Batch, Recipe
+from paimon_video.errors import ArgumentError, ArgumentTypeError, DataError, OutOfRangeError
+from paimon_video.plan.offsets import WindowShape, window_shape
+from paimon_video.plan.windows import Windows
+from paimon_video.reader.columns import (
+    DECODER_MEMORY,
+    MAX_OPEN_FILES,
+    DecodeArgument,
+    DecodedColumns,
+    decode_options,
+)
+from paimon_video.reader.values import BLOB_PARALLELISM
+from paimon_video.table.frames import FrameIndex
+from paimon_video.table.location import Options
+from paimon_video.table.query import Query, Source
+
+Boundary = Literal["drop", "pad", "error"]
+
+
+class ContiguousWindowDataset(Dataset[Any]):
+    """Samples of consecutive rows from one snapshot of a table, with video decoded.
+
+    It takes the arguments of pypaimon's class of the same name and, on a table without video,
+    returns equal samples. docs/reading.md describes every argument.
+
+    Args:
+        source: a location, a pypaimon table, or a `table.scan()` query.
+        window_size: this many rows from the anchor on, for all but `anchor_columns`.
+        frame_offsets: or, for each column, the rows relative to the anchor.
+        delta_timestamps: or the same in seconds, with `fps`.
+        stride: rows from one anchor to the next.
+        boundary: what happens to a window that passes an end of its episode.
+        decode: a `Decode` for all video columns, or one for each.
+        output: a list for each column, or one `[T, ...]` tensor.
+        frame_metadata: add `<column>_frame_index` and `<column>_pts_seconds`.
+        gaps: "split" makes each unbroken run of `order_key` a sequence of its own.
+        on_error: "mask" gives zeros and `<column>_is_bad` for a frame that does not decode.
+        options: the catalog's options, if `source` is a location.
+        decoder_memory: bytes of idle decoders that each process keeps.
+        max_open_files: files that each process keeps open.
+        query: pypaimon's name for `source`.
+    """
+
+    def __init__(
+        self,
+        source: Source | None = None,
+        *,
+        window_size: int | None = None,
+        columns: str | Iterable[str] | None = None,
+        anchor_columns: str | Iterable[str] | None = None,
+        group_key: str = "episode_index",
+        order_key: str = "frame_index",
+        stride: int = 1,
+        tail: Boundary | None = None,
+        column_transforms: Mapping[str, Callable[[Any], Any]] | None = None,
+        pad_values: Mapping[str, Any] | None = None,
+        adapter: Callable[[dict[str, Any]], Any] | None = None,
+        blob_parallelism: int = BLOB_PARALLELISM,
+        frame_offsets: Mapping[str, Iterable[int]] | None = None,
+        delta_timestamps: Mapping[str, Iterable[float]] | None = None,
+        fps: float | None = None,
+        tolerance_s: float | None = None,
+        boundary: Boundary | None = None,
+        decode: DecodeArgument = None,
+        output: Literal["lists", "tensors"] = "lists",
+        frame_metadata: bool = False,
+        gaps: Literal["error", "split"] = "error",
+        on_error: Literal["raise", "mask"] = "raise",
+        options: Options = None,
+        decoder_memory: int = DECODER_MEMORY,
+        max_open_files: int = MAX_OPEN_FILES,
+        query: Source | None = None,
+    ) -> None:
+        if (source is None) == (query is None):
+            raise ArgumentTypeError("Give the table or query to read once, as the first argument.")
+        scan = Query.of(query if source is None else source, options)
+        self.group_key, self.order_key = group_key, order_key
+        self.columns = scan.value_columns(columns, group_key, order_key)
+        shape = window_shape(
+            self.columns,
+            window_size=window_size,
+            anchor_columns=anchor_columns,
+            frame_offsets=frame_offsets,
+            delta_timestamps=delta_timestamps,
+            fps=fps,
+            tolerance_s=tolerance_s,
+            stride=stride,
+            tail=tail,
+            boundary=boundary,
+        )
+        self.frame_offsets, self.window_size = shape.offsets, shape.window_size
+        self.stride, self.boundary = shape.stride, shape.boundary
+        decodes = decode_options(scan, self.columns, decode)
+        masking = checks.one_of(on_error, "on_error", ("raise", "mask")) == "mask"
+        self._check_added_names(decodes, frame_metadata, masking)
+        transforms = checks.column_mapping(column_transforms, self.columns, "column_transforms")
+        for function in (*transforms.values(), *(() if adapter is None else (adapter,))):
+            if not callable(function):
+                raise ArgumentTypeError(
+                    f"column_transforms and adapter take callables, not {function!r}."
+                )
+        pad_values = checks.column_mapping(pad_values, self.columns, "pad_values")
+        checks.one_of(output, "output", ("lists", "tensors"))
+        blob_parallelism = checks.integer(blob_parallelism, "blob_parallelism")
+        decoder_memory = checks.integer(decoder_memory, "decoder_memory", 0)
+
+        index = FrameIndex(
+            scan,
+            self.columns,
+            group_key,
+            order_key,
+            split_at_gaps=checks.one_of(gaps, "gaps", ("error", "split")) == "split",
+            max_open_files=checks.integer(max_open_files, "max_open_files"),
+        )
+        self.snapshot_id = index.snapshot_id
+        self._recipe = Recipe(
+            decoded=DecodedColumns(index, decodes, masking=masking, decoder_memory=decoder_memory),
+            windows=_windows(index, shape),
+            output=output,
+            frame_metadata=frame_metadata,
+            pad_values=pad_values,
+            transforms=transforms,
+            adapter=adapter,
+            blob_parallelism=blob_parallelism,
+        )
+        self._next_index = 0
+
+    @classmethod
+    def from_query(cls, query: Source, **arguments: Any) -> Self:
+        return cls(query, **arguments)
+
+    def __len__(self) -> int:
+        return len(self._recipe.windows)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return self.__getitems__(range(*index.indices(len(self))))
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Iterable[int]) -> list[Any]:
+        """Read several samples, decoding once what they share."""
+        numbers = [self._checked(index) for index in indices]
+        if not numbers:
+            return []
+        in_order = numbers == list(range(self._next_index, self._next_index + len(numbers)))
+        self._next_index = numbers[-1] + 1
+        batch = Batch(self._recipe, np.array(numbers), stacked=False)
+        for task in batch.tasks(self._recipe.decoded.engine.get(), in_order=in_order):
+            task()
+        samples: list[Any] = batch.result()
+        return samples
+
+    def __repr__(self) -> str:
+        return (
+            f"<ContiguousWindowDataset: {len(self)} windows of {self.columns} from "
+            f"{self._recipe.decoded.index.name} at snapshot {self.snapshot_id}>"
+        )
+
+    def _checked(self, index: Any) -> int:
+        number = checks.as_integer(index)
+        if number is None:
+            raise ArgumentTypeError(f"A window's index is an integer, not {index!r}.")
+        if not -len(self) <= number < len(self):
+            raise OutOfRangeError(f"Window {number} is out of range: there are {len(self)}.")
+        return number % len(self)
+
+    def _check_added_names(self, decoded: Iterable[str], metadata: bool, masking: bool) -> None:
+        suffixes = ["_frame_index", "_pts_seconds"] * bool(metadata) + ["_is_bad"] * masking
+        added = {name + suffix for name in decoded for suffix in suffixes}
+        added |= {"is_pad"} if self.window_size else {f"{name}_is_pad" for name in self.columns}
+        taken: Sequence[str] = [*self.columns, self.group_key, self.order_key]
+        if clashes := sorted(added.intersection(taken)):
+            raise ArgumentError(
+                f"The columns {clashes} conflict with fields that each sample gains. "
+                "Leave them out of columns=."
+            )
+
+
+def _windows(index: FrameIndex, shape: WindowShape) -> Windows:
+    sequences = index.sequences
+    windows = Windows(shape, sequences.starts, sequences.lengths)
+    low, high = shape.reach
+    if shape.boundary == "error" and (position := windows.first_incomplete()) is not None:
+        group, order = sequences.identify(position)
+        raise DataError(
+            f"{index.group_key} {group!r} of {index.name} has an incomplete window at "
+            f"{index.order_key} {order}: the offsets reach from {low} to {high}. "
+            "Pass boundary='drop' or 'pad'."
+        )
+    if not len(windows):
+        raise DataError(
+            f"No window fits in {index.name}: a window needs {max(high, 0) - min(low, 0) + 1} rows "
+            f"(anchors every {shape.stride}), and the longest episode has "
+            f"{sequences.lengths.max()}. Shorten the window, or pass boundary='pad'."
+        )
+    return windows

@@ -1,0 +1,45 @@
+"""The interface that both decoding backends have."""
+
+import importlib
+from typing import Any, Protocol
+
+from paimon_video.errors import BackendError
+from paimon_video.media.bitstream import Data
+from paimon_video.media.codec import CodecSetup, Extras
+
+
+class PacketError(Exception):
+    """The decoder refused a packet."""
+
+
+class Decoder(Protocol):
+    """Turns packets into raw frames. A raw frame's `pts` is the number of its packet."""
+
+    def __init__(self, setup: CodecSetup) -> None: ...
+
+    def decode(self, data: Data, number: int, extras: Extras | None) -> list[Any]: ...
+
+    def drain(self) -> list[Any]: ...
+
+    def reset(self) -> None: ...
+
+    def is_damaged(self, frame: Any) -> bool: ...
+
+
+def decoder_class(backend: str) -> type[Decoder]:
+    if backend != "torchcodec":
+        from paimon_video.decode.pyav import PyAvDecoder
+
+        return PyAvDecoder
+    try:
+        if not hasattr(importlib.import_module("torchcodec.decoders"), "VideoPacketDecoder"):
+            raise ImportError("it is older than 1.0")
+        from paimon_video.decode.torchcodec import TorchcodecDecoder
+    except (ImportError, OSError, RuntimeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise BackendError(
+            f"backend='torchcodec' cannot be loaded: {reason}. It needs "
+            "this package's torchcodec extra, FFmpeg's shared libraries and, on Linux, the CUDA "
+            "build of torch. backend='pyav' needs none of these."
+        ) from error
+    return TorchcodecDecoder

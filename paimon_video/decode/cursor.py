@@ -1,0 +1,148 @@
+"""A decoder that knows where it stands in a video."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from paimon_video.decode.backend import Decoder, PacketError
+from paimon_video.decode.videos import Video
+from paimon_video.media.bitstream import Data
+from paimon_video.media.fetch import read_packets
+
+_LOOK_AHEAD = 8  # Packets read past the last needed one, to push out the frames held back.
+
+
+class DamageError(Exception):
+    """Pictures from `packet` on cannot be trusted, up to the next start."""
+
+    def __init__(self, packet: int, reason: str) -> None:
+        super().__init__(reason)
+        self.packet = packet
+
+
+class FalseStartError(Exception):
+    """The packet that the container calls a keyframe is none."""
+
+
+class Cursor:
+    """Decodes one video forward from the start that `frame` needs."""
+
+    def __init__(self, video: Video, decoder: Decoder, frame: int) -> None:
+        self.video = video
+        self.decoder = decoder
+        self.origin, self._first_frame = video.table.start_of(frame)
+        self.next_packet = self.origin
+        self.drained = False
+        self.packets_decoded = 0
+        self.kept: dict[int, Any] = {}  # Frames that have come out and may still be asked for.
+        self._passed = self._first_frame - 1  # The last frame that has come out.
+        self._owed: set[int] = set()  # Frames whose packets went in.
+        self._newest = -1
+        # A frame is sound once all that was decoded before it has come out undamaged.
+        self._sound_after: dict[int, int] = {}
+
+    def reaches(self, frames: Sequence[int]) -> bool:
+        """Whether going on from here gives the sorted `frames` for no more than a fresh start."""
+        for frame in frames:
+            if frame > self._passed:
+                return not self.drained and self.video.table.start_of(frame)[0] <= self.next_packet
+            if frame not in self.kept:
+                return False
+        return True
+
+    def read(
+        self, frames: Sequence[int], *, stay: bool, keep_from: int
+    ) -> Iterator[tuple[int, Any]]:
+        """Yield the raw frame for each of the sorted `frames`.
+
+        Args:
+            stay: feed a few more packets rather than drain, so that the cursor can go on later.
+            keep_from: keep the frames from this one on for the next call.
+        """
+        table = self.video.table
+        wanted, keep_from = set(frames), min(keep_from, frames[-1] + 1)
+        # What follows the last wanted frame is not skipped either: the next call may want it.
+        free_from = frames[-1] + 1 if stay else len(table)
+        self.kept = {n: raw for n, raw in self.kept.items() if n in wanted or n > frames[-1]}
+        packets = self._packets(max(map(table.stop_of, frames)), stay)
+        for frame in frames:
+            while frame not in self.kept or self._passed < self._sound_after[frame]:
+                if self.drained:
+                    raise self._unplaced("a damaged packet gives no picture")
+                data = next(packets, None)
+                for raw in self._drain() if data is None else self._feed(data, wanted, free_from):
+                    self._receive(raw, wanted, free_from)
+            yield frame, self.kept[frame] if frame >= keep_from else self.kept.pop(frame)
+        self._sound_after = {
+            n: after for n, after in self._sound_after.items() if n in self.kept or n in self._owed
+        }
+
+    def _packets(self, stop: int, stay: bool) -> Iterator[Data]:
+        packets = self.video.table.packets
+        total = len(packets.sizes)
+        if stay and packets.setup.reorder_depth:
+            stop += _LOOK_AHEAD
+        while self.next_packet < (stop := min(stop, total)):
+            yield from read_packets(self.video.source, packets, self.next_packet, stop)
+            if stay:
+                stop += _LOOK_AHEAD
+
+    def _feed(self, data: Data, wanted: set[int], free_from: int) -> list[Any]:
+        table, number = self.video.table, self.next_packet
+        frame = table.packet_frames.item(number)
+        self.next_packet += 1
+        if not data:
+            raise DamageError(number, "the video is cut short")
+        if number == self.origin:
+            if number and not table.surveyed and table.bitstream.is_false_start(data):
+                raise FalseStartError
+        elif (
+            0 <= frame < free_from
+            and frame not in wanted
+            and table.stop_of(frame) == number + 1
+            and table.bitstream.is_disposable(data)
+            and number not in table.packets.side_data
+        ):
+            return []
+        self.packets_decoded += 1
+        if frame >= self._first_frame:
+            if frame <= self._passed:
+                raise DamageError(number, "its pictures are not in the order of their timestamps")
+            self._owed.add(frame)
+            self._newest = self._sound_after[frame] = max(self._newest, frame)
+        extras = table.packets.extras(number, first=number == self.origin)
+        try:
+            return self.decoder.decode(data, number, extras)
+        except PacketError as error:
+            # Leading pictures refer to what lies before the start, and nothing refers to them.
+            if number < table.lead_in or 0 <= frame < self._first_frame:
+                return []
+            raise DamageError(number, f"a packet is damaged ({error})") from error
+
+    def _drain(self) -> list[Any]:
+        self.drained = True
+        try:
+            return self.decoder.drain()
+        except PacketError as error:
+            raise self._unplaced(f"a packet is damaged ({error})") from error
+
+    def _unplaced(self, reason: str) -> DamageError:
+        """Any packet so far may be to blame, so only frames that need them all are lost."""
+        return DamageError(self.next_packet - 1, reason)
+
+    def _receive(self, raw: Any, wanted: set[int], free_from: int) -> None:
+        table, number = self.video.table, raw.pts
+        if number is None or not self.origin <= number < self.next_packet:
+            raise self._unplaced("a picture belongs to no packet")
+        frame = table.packet_frames.item(number)
+        if 0 <= frame < self._first_frame:
+            return
+        if self.decoder.is_damaged(raw) and number >= table.lead_in:
+            raise DamageError(number, "a packet is damaged")
+        if frame < 0:
+            return
+        if frame != min(self._owed, default=-1):
+            raise self._unplaced("a damaged packet has lost or misplaced a picture")
+        self._owed.remove(frame)
+        self._passed = frame
+        if frame in wanted or frame >= free_from:
+            self.kept[frame] = raw

@@ -1,0 +1,182 @@
+"""Frames of one video to pictures, decoding as few packets as the request allows."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from paimon_video.decode.backend import Decoder, decoder_class
+from paimon_video.decode.convert import to_picture
+from paimon_video.decode.cursor import DamageError, FalseStartError
+from paimon_video.decode.planes import Planes
+from paimon_video.decode.pool import DecoderPool
+from paimon_video.decode.pyav import PyAvDecoder
+from paimon_video.decode.videos import Video, Videos
+from paimon_video.errors import DecodeError
+from paimon_video.media.fetch import read_packets
+from paimon_video.media.packets import PacketTable
+from paimon_video.options import Decode
+from paimon_video.process import stop_if_asked
+from paimon_video.table.cells import ByteRange
+
+_WORTH_PARKING = 12  # Packets that a fresh start would have to decode again.
+
+
+class Next(NamedTuple):
+    """What the caller knows about its next request for the same video."""
+
+    follows: bool = False  # It goes on where this one ends.
+    overlap: int = 0  # It wants the last frames of this one again, this many.
+
+
+def runs(table: PacketTable, frames: Sequence[int]) -> list[list[int]]:
+    """Split sorted frames where a new start is cheaper than decoding on."""
+    result: list[list[int]] = []
+    stop = -1
+    for frame in frames:
+        if table.start_of(frame)[0] > stop:
+            result.append([])
+        result[-1].append(frame)
+        stop = max(stop, table.stop_of(frame))
+    return result
+
+
+class Engine:
+    """Decodes for any number of threads, through one pool of decoders."""
+
+    def __init__(self, videos: Videos, max_decoder_bytes: int) -> None:
+        self.videos = videos
+        self.pool = DecoderPool(max_decoder_bytes)
+        self.counts: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def pictures(
+        self, where: ByteRange, frames: Sequence[int], options: Decode, after: Next
+    ) -> Iterator[tuple[int, Planes | DecodeError]]:
+        """Yield each of the sorted `frames` once, with its picture or why there is none."""
+        left = set(frames)
+        try:
+            video = self.videos.open(where)
+            orientation = video.table.packets.orientation
+            for frame, raw in self._raw_frames(video, frames, options, after):
+                failed = isinstance(raw, DecodeError)
+                picture = raw if failed else to_picture(raw, orientation, options)
+                left.remove(frame)
+                yield frame, picture
+        except DecodeError as error:
+            for frame in sorted(left):
+                yield frame, error
+
+    def _raw_frames(
+        self, video: Video, frames: Sequence[int], options: Decode, after: Next
+    ) -> Iterator[tuple[int, Any]]:
+        table, backend = video.table, decoder_class(options.backend)
+        stored_as = table.packets.setup.pixel_format or "yuv"
+        if options.mode == "raw" and not stored_as.startswith(("yuv", "gray")):
+            backend = PyAvDecoder  # torchcodec gives no palette indexes, for one.
+        failed: dict[int, DecodeError] = {}
+        for frame in frames:
+            if not 0 <= frame < len(table):
+                failed[frame] = DecodeError(f"the video has only {len(table)} frames")
+            elif frame in table.unreadable:
+                failed[frame] = DecodeError("a packet that it needs is damaged")
+        if backend is not PyAvDecoder:
+            failed |= self._check(video, [n for n in frames if n not in failed], after)
+        yield from failed.items()
+        sound = [frame for frame in frames if frame not in failed]
+        for frame, raw in self._decode(video, sound, backend, after):
+            if isinstance(raw, DecodeError) and backend is not PyAvDecoder:
+                # The system's FFmpeg may be old: 5.1 loses frames just after an open-GOP start.
+                yield from self._decode(video, [frame], PyAvDecoder, Next())
+            else:
+                yield frame, raw
+
+    def _check(self, video: Video, frames: list[int], after: Next) -> dict[int, DecodeError]:
+        """Have PyAV look for damage, which torchcodec conceals without a word."""
+        if not video.checked:
+            video.checked = bytearray(len(video.table))
+        unchecked = [frame for frame in frames if not video.checked[frame]]
+        failed = {}
+        for frame, raw in self._decode(video, unchecked, PyAvDecoder, Next(after.follows)):
+            if isinstance(raw, DecodeError):
+                failed[frame] = raw
+            else:
+                video.checked[frame] = True
+        return failed
+
+    def _decode(
+        self, video: Video, frames: list[int], backend: type[Decoder], after: Next
+    ) -> Iterator[tuple[int, Any]]:
+        table = video.table
+        todo = runs(table, frames)[::-1]
+        met_damage = False
+        while todo:
+            stop_if_asked()
+            run = todo.pop()
+            last, done = run[-1], 0
+            stay = not met_damage and _is_worth_staying(table, last, after)
+            keep_from = last + 1 - (after.overlap if stay else 0)
+            cursor = self.pool.lend(video, backend, run)
+            decoded_before = cursor.packets_decoded
+            try:
+                for item in cursor.read(run, stay=stay, keep_from=keep_from):
+                    done += 1
+                    yield item
+            except FalseStartError:
+                _reject_false_starts(video, run[0])
+                todo += runs(table, run)[::-1]
+            except DamageError as damage:
+                rest = run[done:]
+                spoiled = _spoiled(video, rest, damage.packet)
+                if not spoiled and len(run) == 1 and not stay:  # No narrower try is left.
+                    spoiled = set(rest)
+                yield from ((frame, DecodeError(str(damage))) for frame in sorted(spoiled))
+                # The others are tried again with only the packets they need, or else one by one.
+                others = [frame for frame in rest if frame not in spoiled]
+                todo += (runs(table, others) if spoiled else [[frame] for frame in others])[::-1]
+                met_damage = True
+            else:
+                if stay and (cursor.kept or not cursor.drained):
+                    self.pool.park(cursor)
+                else:
+                    self.pool.recycle(cursor)
+            self.count(frames_decoded=cursor.packets_decoded - decoded_before)
+
+    def count(self, **amounts: int) -> None:
+        with self._lock:
+            self.counts.update(amounts)
+
+
+def _is_worth_staying(table: PacketTable, last: int, after: Next) -> bool:
+    """Whether to keep the decoder at `last`, at the price of its memory and a few packets."""
+    if last + 1 == len(table):
+        return after.overlap > 0
+    if after.overlap:
+        return True
+    # A frame's packets may lie past it, so ask what the next frame would cost from its start.
+    saved = table.stop_of(last + 1) - 1 - table.start_of(last + 1)[0]
+    return saved >= (1 if after.follows else _WORTH_PARKING)
+
+
+def _spoiled(video: Video, frames: list[int], packet: int) -> set[int]:
+    """Return the frames that would meet the damaged `packet` even if each were read alone."""
+    table = video.table
+    shown = table.packet_frames.item(packet)
+    (data,) = read_packets(video.source, table.packets, packet, packet + 1)
+    if shown >= 0 and data and table.bitstream.is_disposable(data):
+        return {shown}.intersection(frames)
+    starts = ((frame, *table.start_of(frame)) for frame in frames)
+    return {
+        frame
+        for frame, start, first_frame in starts
+        if start <= packet < table.stop_of(frame) and not 0 <= shown < first_frame
+    }
+
+
+def _reject_false_starts(video: Video, frame: int) -> None:
+    table = video.table
+    while start := table.start_of(frame)[0]:
+        (data,) = read_packets(video.source, table.packets, start, start + 1)
+        if not data or not table.bitstream.is_false_start(data):
+            return
+        table.reject_start(start)

@@ -1,0 +1,57 @@
+"""NumPy views of the samples in a PyAV frame."""
+
+from typing import Any, cast
+
+import av
+import numpy as np
+from av.video.plane import VideoPlane
+from numpy.typing import DTypeLike, NDArray
+
+from paimon_video.errors import DecodeError
+
+# A picture as one [H, W] array for each channel. Views are fine: nothing writes to them.
+Planes = tuple[NDArray[Any], ...]
+
+_PACKED_ORDERS = ("rgb24", "bgr24", "rgba", "bgra", "argb", "abgr", "rgb0", "bgr0", "0rgb", "0bgr")
+
+
+def plane_array(plane: VideoPlane, dtype: DTypeLike = np.uint8, channels: int = 1) -> NDArray[Any]:
+    """Return `[H, W * channels]` samples, without the padding at the end of each line."""
+    lines: NDArray[Any] = np.frombuffer(cast(bytes, plane), dtype).reshape(plane.height, -1)
+    return lines[:: 1 if plane.line_size > 0 else -1, : plane.width * channels]
+
+
+def stored_planes(frame: av.VideoFrame) -> Planes:
+    """Return the stored channels, as RGB(A), YUV(A), gray or palette indexes, at full size."""
+    layout = frame.format
+    bits = max(component.bits for component in layout.components)
+    dtype = np.dtype("u1" if bits <= 8 else ">u2" if layout.is_big_endian else "<u2")
+    if layout.name == "pal8":
+        return (plane_array(frame.planes[0]),)
+    if bits <= 16 and "f16" not in layout.name and layout.name.startswith(("yuv", "gray", "gbr")):
+        planes = [plane_array(frame.planes[part.plane], dtype) for part in layout.components]
+        return tuple(_full_size(plane, frame.height, frame.width) for plane in planes)
+    if layout.name in _PACKED_ORDERS or layout.name.startswith(("rgb48", "rgba64")):
+        order = layout.name.removesuffix("le").removesuffix("be")
+        order = order[:-2] if order[-2:].isdigit() else order
+        samples = plane_array(frame.planes[0], dtype, len(order))
+        return tuple(samples[:, order.index(c) :: len(order)] for c in "rgba" if c in order)
+    raise DecodeError(f"mode='raw' cannot read the pixel format {layout.name}; use mode='rgb'")
+
+
+def _full_size(plane: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+    for axis, length in enumerate((height, width)):
+        if plane.shape[axis] < length:
+            factor = 2 if 2 * plane.shape[axis] >= length else 4
+            plane = plane.repeat(factor, axis)
+    return plane[:height, :width]
+
+
+def nearest(planes: Planes, height: int, width: int) -> Planes:
+    """Resize by taking the sample under the centre of each output pixel."""
+    old_height, old_width = planes[0].shape
+    if (old_height, old_width) == (height, width):
+        return planes
+    rows = (2 * np.arange(height) + 1) * old_height // (2 * height)
+    columns = (2 * np.arange(width) + 1) * old_width // (2 * width)
+    return tuple(plane[rows][:, columns] for plane in planes)

@@ -1,0 +1,87 @@
+"""The idle decoders of one process, bounded in bytes."""
+
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Sequence
+
+from paimon_video.decode.backend import Decoder
+from paimon_video.decode.cursor import Cursor
+from paimon_video.decode.videos import Video
+from paimon_video.media.codec import CodecSetup
+
+# A keyframe resets these completely. Others remember parameter sets through a reset, which
+# could spoil an earlier part of the video, and a new decoder costs them little.
+_REUSABLE = {"av1", "vp8", "vp9"}
+_CURSORS_PER_VIDEO = 256
+
+_CONTEXT_BYTES = 512 << 10
+_PICTURES_IN_A_DECODER = 10
+
+
+def decoder_bytes(setup: CodecSetup, kept: int = 0) -> int:
+    """Estimate the memory of a decoder that also holds `kept` finished frames."""
+    picture = (setup.width + 64) * (setup.height + 32) * 3 // 2
+    return _CONTEXT_BYTES + (_PICTURES_IN_A_DECODER + kept) * picture
+
+
+class DecoderPool:
+    """Lends each decoder to one thread at a time, and drops the least recently used."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.bytes = 0
+        self._lock = threading.Lock()
+        self._idle: OrderedDict[Cursor | Decoder, tuple[Hashable, int]] = OrderedDict()
+        self._cursors: defaultdict[Hashable, list[Cursor]] = defaultdict(list)
+        self._spares: defaultdict[Hashable, list[Decoder]] = defaultdict(list)
+
+    def __len__(self) -> int:
+        return len(self._idle)
+
+    def lend(self, video: Video, backend: type[Decoder], frames: Sequence[int]) -> Cursor:
+        """Return the cursor that is closest to `frames`, or a new one at their start."""
+        setup = video.table.packets.setup
+        with self._lock:
+            able = [c for c in self._cursors.get((video, backend), ()) if c.reaches(frames)]
+            if able:
+                cursor = max(able, key=lambda cursor: cursor.next_packet)
+                self._remove(cursor)
+                return cursor
+            spare = self._spares.get((setup, backend), [None])[-1]
+            if spare is not None:
+                self._remove(spare)
+        return Cursor(video, spare or backend(setup), frames[0])
+
+    def park(self, cursor: Cursor) -> None:
+        """Keep a cursor where it stands."""
+        key = cursor.video, type(cursor.decoder)
+        size = decoder_bytes(cursor.video.table.packets.setup, len(cursor.kept))
+        with self._lock:
+            self._cursors[key].append(cursor)
+            if len(self._cursors[key]) > _CURSORS_PER_VIDEO:
+                self._remove(self._cursors[key][0])
+            self._add(cursor, key, size)
+
+    def recycle(self, cursor: Cursor) -> None:
+        """Keep only the decoder, for any video that is encoded in the same way."""
+        packets = cursor.video.table.packets
+        if packets.setup.codec in _REUSABLE and not packets.side_data:
+            cursor.decoder.reset()
+            key = packets.setup, type(cursor.decoder)
+            with self._lock:
+                self._spares[key].append(cursor.decoder)
+                self._add(cursor.decoder, key, decoder_bytes(packets.setup))
+
+    def _add(self, item: Cursor | Decoder, key: Hashable, size: int) -> None:
+        self._idle[item] = key, size
+        self.bytes += size
+        while self.bytes > self.max_bytes:
+            self._remove(next(iter(self._idle)))
+
+    def _remove(self, item: Cursor | Decoder) -> None:
+        key, size = self._idle.pop(item)
+        self.bytes -= size
+        shelf = self._cursors if isinstance(item, Cursor) else self._spares
+        shelf[key].remove(item)  # type: ignore[arg-type]
+        if not shelf[key]:
+            del shelf[key]

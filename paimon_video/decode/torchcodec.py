@@ -1,0 +1,92 @@
+"""The torchcodec backend. Imported only when it is asked for."""
+
+from fractions import Fraction
+from typing import Any
+
+import av
+import numpy as np
+from torchcodec.decoders import ColorConverter, Packet, VideoCodecParameters, VideoPacketDecoder
+
+from paimon_video.decode.backend import PacketError
+from paimon_video.decode.planes import plane_array
+from paimon_video.errors import DecodeError
+from paimon_video.media.bitstream import Data
+from paimon_video.media.codec import CodecSetup, Extras
+
+# FFmpeg's names for AVColorSpace and AVColorRange, by value.
+_COLOR_SPACES = (
+    *("gbr", "bt709", "unknown", "reserved", "fcc", "bt470bg", "smpte170m", "smpte240m", "ycgco"),
+    *("bt2020nc", "bt2020c", "smpte2085", "chroma-derived-nc", "chroma-derived-c", "ictcp"),
+)
+_COLOR_RANGES = ("unknown", "tv", "pc")
+_SIDE_DATA = {"new_extradata": "New Extradata", "palette": "Palette"}
+
+
+def _value(names: tuple[str, ...], name: str) -> int:
+    return names.index(name if name in names else "unknown")
+
+
+class RawFrame:
+    """A torchcodec frame, which becomes a PyAV frame so that both backends convert alike."""
+
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame
+        self.pts = frame.pts
+
+    def to_av(self) -> av.VideoFrame:
+        raw = self._frame
+        if not raw.pixel_format.startswith(("yuv", "gray")) or raw.pixel_format.endswith("be"):
+            return self._other_to_av()
+        frame = av.VideoFrame(raw.width, raw.height, raw.pixel_format)
+        for plane, samples in zip(frame.planes, raw.planes, strict=True):
+            source = samples.numpy()
+            np.copyto(plane_array(plane, source.dtype), source)
+        frame.colorspace = _value(_COLOR_SPACES, raw.color_space)
+        frame.color_range = _value(_COLOR_RANGES, raw.color_range)
+        return frame
+
+    def _other_to_av(self) -> av.VideoFrame:
+        rgb = ColorConverter(device="cpu").convert(self._frame).data.permute(1, 2, 0)
+        return av.VideoFrame.from_ndarray(rgb.contiguous().numpy(), format="rgb24")
+
+
+class TorchcodecDecoder:
+    def __init__(self, setup: CodecSetup) -> None:
+        parameters = VideoCodecParameters(
+            setup.codec,
+            time_base=Fraction(1),
+            extradata=setup.extradata or None,
+            codec_tag=int.from_bytes(setup.tag.encode("latin-1"), "little"),
+            bits_per_coded_sample=setup.bits_per_coded_sample,
+            width=setup.width,
+            height=setup.height,
+            pixel_format=setup.pixel_format,
+            color_range=_COLOR_RANGES[setup.color_range],
+            color_space=dict(enumerate(_COLOR_SPACES)).get(setup.colorspace),
+            video_delay=setup.reorder_depth,
+        )
+        try:
+            self._decoder = VideoPacketDecoder(parameters, device="cpu")
+        except (RuntimeError, ValueError) as error:
+            raise DecodeError(
+                f"torchcodec cannot decode {setup.codec} ({error}); use backend='pyav'"
+            ) from error
+
+    def decode(self, data: Data, number: int, extras: Extras | None) -> list[RawFrame]:
+        is_key, side_data = extras or Extras()
+        named = {_SIDE_DATA[kind]: value for kind, value in (side_data or {}).items()}
+        try:
+            packet = Packet.from_bytes(data, pts=number, flags=int(is_key), side_data=named)
+            frames = self._decoder.decode(packet)
+        except RuntimeError as error:
+            raise PacketError(str(error)) from error
+        return [RawFrame(frame) for frame in frames]
+
+    def drain(self) -> list[RawFrame]:
+        return [RawFrame(frame) for frame in self._decoder.drain()]
+
+    def reset(self) -> None:
+        self._decoder.reset()
+
+    def is_damaged(self, frame: RawFrame) -> bool:
+        return False  # torchcodec does not say, so the engine has PyAV check each frame once.

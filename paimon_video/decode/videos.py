@@ -1,0 +1,79 @@
+"""The videos that one process has opened: their bytes and their packet tables."""
+
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from cachetools import LRUCache
+
+from paimon_video.errors import DecodeError
+from paimon_video.media.index import build_table
+from paimon_video.media.packets import PacketTable
+from paimon_video.media.source import ByteSource
+from paimon_video.process import ProcessLocal
+from paimon_video.table.cells import ByteRange
+from paimon_video.table.files import Files
+
+_MAX_TABLE_BYTES = 256 << 20
+_REFUSAL_BYTES = 1024
+
+
+@dataclass(eq=False)
+class Video:
+    source: ByteSource
+    table: PacketTable
+    # One byte a frame: whether PyAV has found it undamaged. Only other backends fill it.
+    checked: bytearray = field(default_factory=bytearray)
+
+
+class Videos:
+    """Opens each video once, however many threads ask for it at the same time."""
+
+    def __init__(self, files: ProcessLocal[Files]) -> None:
+        self._files = files.get()
+        self._lock = threading.Lock()
+        self._opening: dict[ByteRange, Future[None]] = {}
+        # A str is the reason why a video cannot be read, which may have taken long to find.
+        self._known: LRUCache[ByteRange, Video | str] = LRUCache(_MAX_TABLE_BYTES, _size)
+
+    def if_open(self, where: ByteRange) -> Video | None:
+        with self._lock:
+            video = self._known.get(where)
+        return video if isinstance(video, Video) else None
+
+    def open(self, where: ByteRange) -> Video:
+        while True:
+            with self._lock:
+                video, other_thread = self._known.get(where), self._opening.get(where)
+                if video is None and other_thread is None:
+                    self._opening[where] = Future()
+            if video is None and other_thread is not None:
+                other_thread.result()
+                continue
+            video = video or self._load(where)
+            if isinstance(video, str):
+                raise DecodeError(video)
+            return video
+
+    def _load(self, where: ByteRange) -> Video | str:
+        files, (uri, start, length) = self._files, where
+        try:
+            source = ByteSource(
+                length if length >= 0 else files.size(uri) - start,
+                lambda offset, count: files.read(uri, start + offset, count),
+            )
+            video: Video | str
+            try:
+                video = Video(source, build_table(source))
+            except DecodeError as error:
+                video = str(error)
+            with self._lock:
+                self._known[where] = video
+            return video
+        finally:
+            with self._lock:
+                self._opening.pop(where).set_result(None)
+
+
+def _size(video: Video | str) -> int:
+    return _REFUSAL_BYTES if isinstance(video, str) else min(video.table.nbytes, _MAX_TABLE_BYTES)

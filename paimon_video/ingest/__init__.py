@@ -1,0 +1,1 @@
+"""Imports: one writer, and a module for each kind of input."""

@@ -1,0 +1,139 @@
+"""Import video files."""
+
+import os
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pypaimon.multimodal.table import MultimodalTable
+from tqdm.auto import tqdm
+
+from paimon_video import checks
+from paimon_video.errors import ArgumentError, ArgumentTypeError, DataError, PaimonVideoError
+from paimon_video.ingest.files import VideoFile, check_video
+from paimon_video.ingest.rows import to_table
+from paimon_video.ingest.writer import EPISODE, FRAME, CheckedEpisode, Destination
+from paimon_video.table.location import Location, Options
+
+PathLike = str | os.PathLike[str]
+
+_PROBLEMS_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One recording: a video for each camera, and what else is known about each frame.
+
+    Args:
+        videos: the file of each video column.
+        rows: one row for each frame: a dict of columns, a list of dicts, a DataFrame or an
+            Arrow table. Columns may be NumPy arrays or tensors of any rank.
+        first_frame: give it if `rows` cover only a part of the videos, from this frame on.
+    """
+
+    videos: Mapping[str, PathLike]
+    rows: Any = None
+    first_frame: int | None = None
+
+
+def import_videos(
+    videos: Iterable[PathLike | Episode],
+    location: Location,
+    *,
+    options: Options = None,
+    progress: bool = True,
+) -> MultimodalTable:
+    """Add an episode for each item to the table at `location`, which is created if need be.
+
+    Every video is checked first, none is re-encoded, and all rows appear in one commit.
+    """
+    destination = Destination(location, options)
+    items = [videos] if isinstance(videos, str | os.PathLike | Episode) else list(videos)
+    if not items:
+        raise ArgumentError("There are no videos to import.")
+    paths = [_paths(item) for item in items]
+    files = check_videos((path for item in paths for path in item.values()), progress)
+    episodes = []
+    for number, (item, columns) in enumerate(zip(items, paths, strict=True)):
+        name = f"item {number} ({', '.join(columns.values())})"
+        cameras = {column: files[path] for column, path in columns.items()}
+        if isinstance(item, Episode):
+            episodes.append(checked_episode(name, cameras, item.rows, item.first_frame))
+        else:
+            rows = {"path": pa.repeat(columns["video"], len(cameras["video"]))}
+            episodes.append(checked_episode(name, cameras, rows, None))
+    return destination.append(episodes, progress)
+
+
+def _paths(item: PathLike | Episode) -> dict[str, str]:
+    videos = item.videos if isinstance(item, Episode) else {"video": item}
+    if not isinstance(videos, Mapping) or not videos:
+        raise ArgumentTypeError(f"Episode(videos=) takes {{column: path}}, not {videos!r}.")
+    for column, path in videos.items():
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentTypeError(f"A video is given by its path, not {type(path).__name__}.")
+        if not isinstance(column, str) or not column or "," in column or column != column.strip():
+            raise ArgumentError(f"{column!r} cannot name a video column.")
+    return {column: os.fspath(path) for column, path in videos.items()}
+
+
+def check_videos(paths: Iterable[str], progress: bool) -> dict[str, VideoFile]:
+    """Check every file, and report all the bad ones at once."""
+    distinct = list(dict.fromkeys(paths))
+    executor = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+    try:
+        checking = executor.map(_try_check, distinct)
+        bar = tqdm(checking, "Checking", len(distinct), False, unit="video", disable=not progress)
+        results = dict(zip(distinct, bar, strict=True))
+    finally:
+        executor.shutdown(cancel_futures=True)
+    if errors := [result for result in results.values() if isinstance(result, PaimonVideoError)]:
+        lines = [str(error) for error in errors[:_PROBLEMS_SHOWN]]
+        summary = f"{len(errors)} of {len(distinct)} videos are bad, so nothing was imported."
+        raise type(errors[0])("\n".join([*lines, summary])) from errors[0]
+    return {path: file for path, file in results.items() if isinstance(file, VideoFile)}
+
+
+def _try_check(path: str) -> VideoFile | PaimonVideoError:
+    try:
+        return check_video(path)
+    except PaimonVideoError as error:
+        return error
+
+
+def checked_episode(
+    name: str, cameras: Mapping[str, VideoFile], rows: Any, first_frame: int | None
+) -> CheckedEpisode:
+    """Match rows to frames, and add `timestamp` unless the rows have one."""
+    first = 0 if first_frame is None else checks.integer(first_frame, "first_frame", 0)
+    table = to_table({} if rows is None else rows, name)
+    shortest = min(map(len, cameras.values()))
+    has_rows = table.num_columns > 0
+    count = table.num_rows if has_rows else shortest - first
+    if count <= 0:
+        raise DataError(f"{name} has no rows: it begins at frame {first} of {shortest}.")
+    for column, file in cameras.items():
+        left = len(file) - first
+        if left == count or (left > count and first_frame is not None):
+            continue
+        other = f"there are {count} rows" if has_rows else f"another camera has {count}"
+        hint = " To leave the last frames out, pass Episode(first_frame=0)." * (left > count)
+        raise DataError(
+            f"In {name}, the video of {column!r} has {max(left, 0)} frames"
+            f"{f' from frame {first} on' if first else ''}, but {other}.{hint}"
+        )
+    if FRAME in table.column_names and table[FRAME].to_pylist() == list(range(count)):
+        table = table.drop_columns(FRAME)
+    taken = {EPISODE, FRAME}.intersection([*table.column_names, *cameras])
+    if clashes := taken | {*cameras} & {*table.column_names, "timestamp"}:
+        raise ArgumentError(
+            f"In {name}, rename or drop the columns {sorted(clashes)}: the import fills them."
+        )
+    if "timestamp" not in table.column_names:
+        seconds = next(iter(cameras.values())).seconds[first : first + count]
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        table = pa.table({"timestamp": np.subtract(seconds, seconds[0]), **columns})
+    return CheckedEpisode(name, table, cameras, first)

@@ -1,0 +1,208 @@
+"""Append episodes to a table in one commit."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pypaimon.multimodal.connection import MultimodalConnection
+from pypaimon.multimodal.table import MultimodalTable
+from pypaimon.schema.data_types import PyarrowFieldParser
+from tqdm.auto import tqdm
+
+from paimon_video import checks
+from paimon_video.errors import ArgumentError, DataError, StorageError
+from paimon_video.ingest.files import VideoFile
+from paimon_video.table.location import Location, Options, find_table, resolve, storage_errors
+from paimon_video.table.query import Query
+from paimon_video.table.snapshot import PinnedScan
+
+EPISODE, FRAME = "episode_index", "frame_index"
+
+logger = logging.getLogger("paimon_video")
+
+
+@dataclass(frozen=True)
+class CheckedEpisode:
+    """Rows that are ready to write. Row `n` shows frame `first_frame + n` of each video."""
+
+    name: str  # How an error refers to it.
+    rows: pa.Table
+    videos: Mapping[str, VideoFile]
+    first_frame: int = 0
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.rows.column_names, *self.videos]
+
+
+class Destination:
+    """A table to write to, which need not exist yet."""
+
+    def __init__(self, location: Location, options: Options) -> None:
+        self._catalog, self._name = resolve(location, options)
+
+    def append(self, episodes: Sequence[CheckedEpisode], progress: bool) -> MultimodalTable:
+        """Write all of `episodes`, or leave the table as it was."""
+        _check_alike(episodes)
+        table = find_table(self._catalog, self._name)
+        is_new = table is None
+        schema = _new_schema(episodes) if table is None else _fitting_schema(table, episodes[0])
+        rows = [_conform(episode, schema) for episode in episodes]
+        with storage_errors(f"Cannot import into {self._name}"):
+            try:
+                table = table or self._create(schema, list(episodes[0].videos))
+                _write(table, schema, episodes, rows, progress)
+            except BaseException:
+                if is_new and table is not None and _latest_snapshot(table) is None:
+                    self._catalog.drop_table(self._name, ignore_if_not_exists=True)
+                raise
+        return table
+
+    def _create(self, schema: pa.Schema, videos: list[str]) -> MultimodalTable:
+        options = {"video-frame-field": ",".join(videos)} if videos else {}
+        connection = MultimodalConnection(self._catalog)
+        return connection.create_table(self._name, schema=schema, options=options)
+
+
+def _check_alike(episodes: Sequence[CheckedEpisode]) -> None:
+    first = episodes[0]
+    for episode in episodes:
+        different = {*episode.videos} ^ {*first.videos} or {*episode.columns} ^ {*first.columns}
+        if different:
+            raise ArgumentError(
+                f"{episode.name} and {first.name} must have the same columns, "
+                f"but only one of them has {sorted(different)}."
+            )
+
+
+def _new_schema(episodes: Sequence[CheckedEpisode]) -> pa.Schema:
+    try:
+        given = pa.unify_schemas([e.rows.schema for e in episodes], promote_options="permissive")
+    except pa.ArrowException as error:
+        raise DataError(f"The episodes' columns have types that do not agree: {error}") from error
+    for field in given:
+        try:
+            PyarrowFieldParser.to_paimon_type(field.type, True)
+        except Exception as error:
+            raise DataError(
+                f"Paimon cannot store the column {field.name!r} of type {field.type}. Cast it."
+            ) from error
+    keys = [(EPISODE, pa.int64()), (FRAME, pa.int64())]
+    videos = [(name, pa.large_binary()) for name in episodes[0].videos]
+    return pa.schema([*keys, *((field.name, field.type) for field in given), *videos])
+
+
+def _fitting_schema(table: MultimodalTable, episode: CheckedEpisode) -> pa.Schema:
+    query = Query.of(table)
+    schema = PyarrowFieldParser.from_paimon_schema(query.table.fields)
+    given = [EPISODE, FRAME, *episode.columns]
+    checks.known_columns(given, schema.names, "The import", f"the table {query.name}")
+    if set(episode.videos) != query.video_columns:
+        raise ArgumentError(
+            f"The table {query.name} has the video columns {sorted(query.video_columns)}, "
+            f"but the import gives {sorted(episode.videos)}."
+        )
+    if not pa.types.is_integer(schema.field(EPISODE).type):
+        raise DataError(f"Cannot number new episodes: {EPISODE} of {query.name} is no integer.")
+    if absent := [name for name in schema.names if name not in given]:
+        logger.warning("The columns %s of %s are NULL in the imported rows.", absent, query.name)
+    return schema
+
+
+def _conform(episode: CheckedEpisode, schema: pa.Schema) -> dict[str, Any]:
+    columns = {}
+    for name in episode.rows.column_names:
+        values, kind = episode.rows[name], schema.field(name).type
+        try:
+            columns[name] = values.cast(kind)
+        except pa.ArrowException as error:
+            raise DataError(
+                f"The column {name!r} of {episode.name} is {values.type}, which does not fit "
+                f"the table's {kind}: {error}"
+            ) from error
+    return columns
+
+
+class _Videos:
+    """pypaimon's reader factory and reader in one, serving each file with its index."""
+
+    def __init__(self, episodes: Sequence[CheckedEpisode]) -> None:
+        self._files = {file.path: file for e in episodes for file in e.videos.values()}
+
+    def create(self, uri: str) -> "_Videos":
+        return self
+
+    def new_input_stream(self, uri: str) -> Any:
+        return self._files[uri].open()
+
+
+def _write(
+    table: MultimodalTable,
+    schema: pa.Schema,
+    episodes: Sequence[CheckedEpisode],
+    rows: Sequence[dict[str, Any]],
+    progress: bool,
+) -> None:
+    base, first_number = _latest_snapshot(table), _next_episode(table)
+    raw = table.raw_table.copy({"blob.copy-buffer-size": "4 mb"})
+    builder = raw.new_batch_write_builder()
+    writer, commit = builder.new_write(), builder.new_commit()
+    try:
+        messages = []
+        try:
+            writer.with_blob_uri_reader_factory(_Videos(episodes))
+            bar = tqdm(episodes, "Writing", unit="episode", disable=not progress, leave=False)
+            for number, (episode, columns) in enumerate(zip(bar, rows, strict=True), first_number):
+                writer.write_arrow(_arrow_rows(schema, number, episode, columns))
+            messages = writer.prepare_commit()
+            if _latest_snapshot(table) != base and _next_episode(table) != first_number:
+                raise StorageError(
+                    f"Another writer added episodes to {table.name} during this import, "
+                    "so nothing was imported. Run it again."
+                )
+        except BaseException:
+            writer.abort()
+            commit.abort(messages)
+            raise
+        for file in (file for message in messages for file in message.new_files):
+            if file.file_name.endswith(".video"):
+                # pypaimon numbers a second pack by its rows, and so above a later replace_video.
+                file.min_sequence_number = file.max_sequence_number = 0
+        commit.commit(messages)  # Never aborted: a commit that raised may still have landed.
+    finally:
+        writer.close()
+        commit.close()
+
+
+def _arrow_rows(
+    schema: pa.Schema, number: int, episode: CheckedEpisode, columns: dict[str, Any]
+) -> pa.Table:
+    count = episode.rows.num_rows
+    frames = range(episode.first_frame, episode.first_frame + count)
+    values = {
+        EPISODE: np.full(count, number),
+        FRAME: np.arange(count),
+        **{name: file.cells(frames) for name, file in episode.videos.items()},
+    }
+    arrays = [
+        columns[field.name]
+        if field.name in columns
+        else pa.array(values.get(field.name, [None] * count), field.type)
+        for field in schema
+    ]
+    return pa.Table.from_arrays(arrays, schema=schema).combine_chunks()
+
+
+def _latest_snapshot(table: MultimodalTable) -> int | None:
+    snapshot = table.raw_table.snapshot_manager().get_latest_snapshot()
+    return None if snapshot is None else int(snapshot.id)
+
+
+def _next_episode(table: MultimodalTable) -> int:
+    batches = PinnedScan(Query.of(table), [EPISODE]).batches()
+    highest = (pc.max(batch.column(0)).as_py() for batch in batches)
+    return max((int(number) + 1 for number in highest if number is not None), default=0)

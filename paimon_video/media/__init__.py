@@ -1,0 +1,1 @@
+"""Bytes to packet tables. Knows no Paimon table and no torch."""

@@ -1,0 +1,210 @@
+"""The packet list of a plain MP4, from its header alone.
+
+Only the common case is read here. For all else `read_header` gives None and FFmpeg demuxes.
+"""
+
+import struct
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paimon_video.media import boxes
+from paimon_video.media.codec import UNSPECIFIED, CodecSetup, Orientation
+from paimon_video.media.packets import Ints, Packets, compact
+from paimon_video.media.source import ByteSource
+
+_MAX_HEADER_BYTES = 256 << 20
+
+# Sample entry: the codec, and the box that holds its extradata.
+_CODECS = {
+    b"avc1": ("h264", b"avcC"),
+    b"avc3": ("h264", b"avcC"),
+    b"hvc1": ("hevc", b"hvcC"),
+    b"hev1": ("hevc", b"hvcC"),
+    b"av01": ("av1", b"av1C"),
+    b"vp09": ("vp9", None),
+    b"mp4v": ("mpeg4", b"esds"),
+}
+
+Boxes = dict[bytes, memoryview]
+
+
+class Header(NamedTuple):
+    packets: Packets
+    pts: Ints
+    keys: Ints
+
+
+class _UnusualError(Exception):
+    pass
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _UnusualError
+
+
+def read_header(source: ByteSource) -> Header | None:
+    moov = next((box for box in boxes.top_level(source) if box.kind == b"moov"), None)
+    if moov is None or moov.end > source.size or moov.end - moov.body > _MAX_HEADER_BYTES:
+        return None
+    try:
+        return _read_movie(memoryview(source.read(moov.body, moov.end - moov.body)), source.size)
+    except (_UnusualError, KeyError, IndexError, ValueError, struct.error):
+        return None
+
+
+def _inside(body: memoryview) -> Boxes:
+    return dict(boxes.children(body))
+
+
+def _read_movie(moov: memoryview, file_size: int) -> Header:
+    movie = _inside(moov)
+    _require(b"mvex" not in movie)  # Fragments hold more samples than the header lists.
+    tracks = (_inside(body) for kind, body in boxes.children(moov) if kind == b"trak")
+    track = next((t for t in tracks if bytes(_inside(t[b"mdia"])[b"hdlr"][8:12]) == b"vide"), {})
+    media = _inside(track[b"mdia"])
+    tables = _inside(_inside(media[b"minf"])[b"stbl"])
+
+    sizes = _sizes(tables[b"stsz"], file_size)
+    pts = _composition_times(tables, len(sizes))
+    timescale = _timescale(media[b"mdhd"])
+    if b"edts" in track:
+        edits = _inside(track[b"edts"])[b"elst"]
+        pts = _edited(pts, edits, Fraction(timescale, _timescale(movie[b"mvhd"])))
+    keys = _rows(tables[b"stss"], ">u4", 1)[:, 0] - 1 if b"stss" in tables else np.arange(len(pts))
+    _require(len(keys) and keys[0] == 0 and keys[-1] < len(pts) and (np.diff(keys) > 0).all())
+
+    matrix = _matrix(track[b"tkhd"], 40) @ _matrix(movie[b"mvhd"], 36)
+    packets = Packets(
+        setup=_setup(tables[b"stsd"], _reorder_depth(pts)),
+        orientation=Orientation.of(matrix.ravel().tolist()),
+        time_base=Fraction(1, timescale),
+        positions=compact(_positions(tables, sizes)),
+        sizes=compact(sizes),
+    )
+    return Header(packets, pts, keys)
+
+
+def _rows(body: memoryview, dtype: str, width: int) -> NDArray[np.int64]:
+    """Read a box that holds a count and then that many rows."""
+    count = int.from_bytes(body[4:8])
+    return np.frombuffer(body, dtype, count * width, 8).astype(np.int64).reshape(count, width)
+
+
+def _timescale(body: memoryview) -> int:
+    timescale: int = struct.unpack_from(">i", body, 20 if body[0] else 12)[0]
+    _require(timescale > 0)
+    return timescale
+
+
+def _matrix(body: memoryview, offset: int) -> NDArray[np.float64]:
+    matrix = np.frombuffer(body, ">i4", 9, offset + (12 if body[0] else 0)).reshape(3, 3)
+    return np.asarray(matrix / [2.0**16, 2.0**16, 2.0**30], np.float64)
+
+
+def _sizes(body: memoryview, file_size: int) -> NDArray[np.int64]:
+    common, count = struct.unpack_from(">II", body, 4)
+    _require(count and common * count <= file_size)
+    sizes = np.full(count, common) if common else _rows(body[4:], ">u4", 1)[:, 0]
+    _require(sizes.min() > 0)
+    return sizes
+
+
+def _expand(runs: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+    _require(len(runs) and runs[:, 0].min() >= 0 and runs[:, 0].sum() == count)
+    return np.repeat(runs[:, 1], runs[:, 0])
+
+
+def _composition_times(tables: Boxes, count: int) -> NDArray[np.int64]:
+    durations = _expand(_rows(tables[b"stts"], ">i4", 2), count)
+    _require(durations.min() >= 0)
+    times = np.cumsum(durations) - durations
+    if b"ctts" in tables:
+        times += _expand(_rows(tables[b"ctts"], ">i4", 2), count)
+    return times
+
+
+def _edited(pts: NDArray[np.int64], body: memoryview, scale: Fraction) -> NDArray[np.int64]:
+    """Apply an edit list that only shifts time: one that hides samples is unusual."""
+    entry = struct.Struct(">Qqi" if body[0] else ">Iii")
+    count = int.from_bytes(body[4:8])
+    _require(1 <= count <= 2)
+    *empty, (duration, start, rate) = (
+        entry.unpack_from(body, 8 + n * entry.size) for n in range(count)
+    )
+    _require(all(edit[1] == -1 for edit in empty) and rate == 1 << 16)
+    _require(start == pts.min() and int(pts.max()) < start + int(duration * scale))
+    delay = int(sum(edit[0] for edit in empty) * scale + Fraction(1, 2))
+    _require(delay < 2**62)
+    shifted: NDArray[np.int64] = pts - start + delay
+    return shifted
+
+
+def _positions(tables: Boxes, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    wide = b"co64" in tables
+    chunks = _rows(tables[b"co64" if wide else b"stco"], ">i8" if wide else ">u4", 1)[:, 0]
+    runs = _rows(tables[b"stsc"], ">u4", 3)
+    lengths = np.diff(runs[:, 0], append=len(chunks) + 1)
+    per_chunk = _expand(np.stack([lengths, runs[:, 1]], axis=1), len(chunks))
+    _require(per_chunk.min() > 0 and per_chunk.sum() == len(sizes) and chunks.min() >= 0)
+    before = np.cumsum(sizes) - sizes
+    firsts = np.cumsum(per_chunk) - per_chunk
+    positions: NDArray[np.int64] = before + np.repeat(chunks - before[firsts], per_chunk)
+    return positions
+
+
+def _reorder_depth(pts: NDArray[np.int64]) -> int:
+    """Return the most pictures that are decoded before one and shown after it."""
+    if (pts[1:] > pts[:-1]).all():
+        return 0
+    overtaken = np.zeros(len(pts), np.int8)
+    for back in range(1, 17):
+        overtaken[back:] += pts[:-back] > pts[back:]
+    return int(overtaken.max())
+
+
+def _setup(stsd: memoryview, reorder_depth: int) -> CodecSetup:
+    ((tag, entry),) = boxes.children(stsd[8:])
+    codec, configuration = _CODECS[tag]
+    width, height = struct.unpack_from(">HH", entry, 24)
+    primaries = transfer = matrix = UNSPECIFIED
+    color_range = 0
+    for kind, body in boxes.children(entry[78:]):
+        if kind == b"colr" and bytes(body[:4]) in (b"nclx", b"nclc"):
+            primaries, transfer, matrix = struct.unpack_from(">HHH", body, 4)
+            _require(matrix < 15)
+            if bytes(body[:4]) == b"nclx":
+                color_range = 2 if body[10] & 0x80 else 1
+    extradata = _inside(entry[78:])[configuration] if configuration else memoryview(b"")
+    return CodecSetup(
+        codec=codec,
+        extradata=bytes(_mpeg4_extradata(extradata) if codec == "mpeg4" else extradata),
+        width=width,
+        height=height,
+        color_range=color_range,
+        colorspace=matrix,
+        color_primaries=primaries,
+        color_trc=transfer,
+        reorder_depth=reorder_depth,
+        tag=tag.decode(),
+    )
+
+
+def _mpeg4_extradata(esds: memoryview) -> memoryview:
+    stream = _descriptor(esds[4:], 3)
+    _require(stream[2] & 0xE0 == 0)  # No optional fields.
+    configuration = _descriptor(stream[3:], 4)
+    _require(configuration[0] == 0x20)  # The same sample entry also carries MPEG-2 and JPEG.
+    return _descriptor(configuration[13:], 5)
+
+
+def _descriptor(data: memoryview, tag: int) -> memoryview:
+    _require(data[0] == tag)
+    at, length = 1, data[1] & 127
+    while data[at] & 128 and at < 4:
+        at += 1
+        length = length << 7 | data[at] & 127
+    return data[at + 1 : at + 1 + length]

@@ -1,0 +1,137 @@
+"""The packet table: where each packet of a video lies, and which packets a frame needs.
+
+Packets are numbered in decode order and frames in display order, both from 0.
+"""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from paimon_video.media.bitstream import bitstream_of
+from paimon_video.media.codec import CodecSetup, Extras, Orientation, SideData
+
+Ints = NDArray[np.integer[Any]]
+
+
+class Scattered(NamedTuple):
+    """How to find packets again in a container that cuts them up, such as MPEG-TS."""
+
+    checksums: Ints
+    timestamps: Ints
+
+
+@dataclass(frozen=True)
+class Packets:
+    """The packets of a video stream, as its container lists them."""
+
+    setup: CodecSetup
+    orientation: Orientation
+    time_base: Fraction
+    positions: Ints
+    sizes: Ints
+    side_data: Mapping[int, SideData] = field(default_factory=dict)
+    scattered: Scattered | None = None
+    is_key: NDArray[np.bool_] | None = None
+
+    def extras(self, packet: int, *, first: bool) -> Extras | None:
+        """Return what goes with `packet`. A decoder's `first` also gets all that it has missed."""
+        if self.is_key is None:
+            return None
+        side_data = self.side_data.get(packet)
+        if first:
+            told = (data for number, data in self.side_data.items() if number <= packet)
+            side_data = {kind: value for data in told for kind, value in data.items()}
+        return Extras(self.is_key.item(packet), side_data)
+
+
+class PacketTable:
+    """Everything needed to decode any frame of one video without opening its container.
+
+    Args:
+        frame_packets: for each frame, the packet that gives it.
+        frame_pts: for each frame, its timestamp in `packets.time_base`.
+        starts: the packets at which a fresh decoder can begin, in order.
+        start_frames: for each start, the first frame that is right when begun there.
+        unreadable: frames that are known not to decode.
+        lead_in: packets before this one precede any keyframe, so errors there are expected.
+        surveyed: whether decoding the whole video has confirmed all this.
+    """
+
+    def __init__(
+        self,
+        packets: Packets,
+        frame_packets: ArrayLike,
+        frame_pts: ArrayLike,
+        starts: ArrayLike,
+        start_frames: ArrayLike,
+        *,
+        unreadable: Sequence[int] = (),
+        lead_in: int = 0,
+        surveyed: bool = False,
+    ) -> None:
+        self.packets = packets
+        self.bitstream = bitstream_of(packets.setup)
+        self.frame_packets = compact(frame_packets)
+        self.frame_pts = compact(frame_pts)
+        # One attribute, so that `reject_start` replaces both at once for other threads.
+        self.starts = compact(starts), compact(start_frames)
+        self.unreadable = frozenset(unreadable)
+        self.lead_in = lead_in
+        self.surveyed = surveyed
+        packet_frames = np.full(len(packets.sizes), -1)
+        packet_frames[self.frame_packets] = np.arange(len(self))
+        self.packet_frames = compact(packet_frames)  # -1 for a packet that shows nothing.
+
+    @classmethod
+    def from_timestamps(
+        cls, packets: Packets, pts: Ints, keys: Ints, shown: NDArray[np.bool_]
+    ) -> "PacketTable":
+        """Build the table of a stream whose pictures come out in the order of `pts`."""
+        visible = np.flatnonzero(shown)
+        frame_packets = visible[np.argsort(pts[visible], kind="stable")]
+        frame_pts = pts[frame_packets]
+        # The leading pictures of an open GOP follow its keyframe, yet belong to the start before.
+        return cls(packets, frame_packets, frame_pts, keys, np.searchsorted(frame_pts, pts[keys]))
+
+    def __len__(self) -> int:
+        return len(self.frame_packets)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = (self.packets.positions, self.packets.sizes, *(self.packets.scattered or ()))
+        own = (self.frame_packets, self.packet_frames, self.frame_pts, *self.starts)
+        return 2048 + sum(array.nbytes for array in (*arrays, *own))
+
+    def seconds(self, frames: ArrayLike) -> NDArray[np.float64]:
+        ticks: NDArray[np.float64] = self.frame_pts[np.asarray(frames)].astype(np.float64)
+        return ticks * self.packets.time_base.numerator / self.packets.time_base.denominator
+
+    def start_of(self, frame: int) -> tuple[int, int]:
+        """Return the packet to begin at for `frame`, and the first frame that gives."""
+        starts, start_frames = self.starts
+        at = bisect_right(start_frames.data, frame) - 1
+        return starts.item(at), start_frames.item(at)
+
+    def stop_of(self, frame: int) -> int:
+        """Return the packet after the last one that `frame` needs."""
+        stop: int = self.frame_packets.item(frame) + 1
+        # The second field of an interlaced picture can be a packet of its own.
+        return stop + (stop < len(self.packet_frames) and self.packet_frames.item(stop) < 0)
+
+    def reject_start(self, packet: int) -> None:
+        """Stop beginning at `packet`, which proved to be no real keyframe."""
+        starts, start_frames = self.starts
+        kept = starts != packet
+        self.starts = starts[kept], start_frames[kept]
+
+
+def compact(values: ArrayLike) -> Ints:
+    """Return integers in the narrowest signed type, so that thousands of tables stay cached."""
+    array = np.asarray(values, np.int64)
+    largest = int(np.abs(array).max(initial=0))
+    return array.astype(np.int16 if largest < 2**15 else np.int32 if largest < 2**31 else np.int64)

@@ -1,0 +1,168 @@
+"""The general pass: decode a whole video, then prove each place where decoding can begin."""
+
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+import av
+import numpy as np
+from av.video.codeccontext import VideoCodecContext
+from av.video.reformatter import VideoReformatter
+
+from paimon_video.errors import DecodeError
+from paimon_video.media.codec import make_packet, open_decoder, report_damage
+from paimon_video.media.fetch import read_packets
+from paimon_video.media.listing import Listing
+from paimon_video.media.packets import Packets, PacketTable
+from paimon_video.media.source import ByteSource, demux, open_stream
+
+
+@dataclass
+class _PlainDecode:
+    """What one decode from start to end gave."""
+
+    reformatter: VideoReformatter = field(default_factory=VideoReformatter)
+    order: list[int] = field(default_factory=list)  # The packet of each frame.
+    checksums: dict[int, int] = field(default_factory=dict)  # By packet.
+    damaged: set[int] = field(default_factory=set)
+
+    def checksum(self, frame: av.VideoFrame) -> int:
+        rgb = self.reformatter.reformat(frame, format="rgb24", threads=1)
+        return zlib.crc32(np.ascontiguousarray(rgb.to_ndarray()).data)
+
+    def feed(self, context: VideoCodecContext, packet: Any) -> list[av.VideoFrame]:
+        try:
+            frames = context.decode(packet)
+        except av.FFmpegError:
+            if packet is not None:
+                self.damaged.add(packet.pts)
+            return []
+        for frame in frames:
+            if frame.pts is None or frame.pts in self.checksums:
+                raise DecodeError("one of its packets holds several pictures; re-encode it")
+            self.order.append(frame.pts)
+            self.checksums[frame.pts] = self.checksum(frame)
+            if frame.is_corrupt:
+                self.damaged.add(frame.pts)
+        return frames
+
+
+def survey(source: ByteSource) -> PacketTable:
+    source = source.buffered()
+    plain = _PlainDecode()
+    with open_stream(source) as (container, stream):
+        listing = Listing(source, stream)
+        context = stream.codec_context
+        report_damage(context)
+        for number, packet in enumerate(demux(container, stream)):
+            listing.add(packet)
+            packet.pts, packet.dts = number, None
+            listing.see(plain.feed(context, packet))
+        listing.see(plain.feed(context, None))
+        packets = listing.packets()
+        ticks_per_frame = 1 / (Fraction(stream.guessed_rate or 25) * packets.time_base)
+    if not plain.order:
+        raise DecodeError("none of its frames can be decoded")
+
+    lead_in = listing.keys[0] if listing.keys else 0
+    spoiled = _keep_places_of_lost_frames(plain, listing, lead_in)
+    starts, start_frames, unproven = _prove_starts(source, packets, plain, listing.keys, spoiled)
+    return PacketTable(
+        packets,
+        plain.order,
+        _timestamps([listing.pts[packet] for packet in plain.order], ticks_per_frame),
+        starts,
+        start_frames,
+        unreadable=[n for n, packet in enumerate(plain.order) if packet in spoiled or n < unproven],
+        lead_in=lead_in,
+        surveyed=True,
+    )
+
+
+def _timestamps(pts: list[int | None], ticks_per_frame: Fraction) -> list[int]:
+    known = [value for value in pts if value is not None]
+    if len(known) < len(pts):
+        return [round(number * ticks_per_frame) for number in range(len(pts))]
+    return sorted(known)  # AVI stores none, so its demuxer invents them in decode order.
+
+
+def _keep_places_of_lost_frames(plain: _PlainDecode, listing: Listing, lead_in: int) -> set[int]:
+    """Return the packets that damage spoils. Their frames keep a number, or later ones shift."""
+    keys = [*listing.keys, len(listing.pts)]
+    spoiled: set[int] = set()
+    for damaged in sorted(plain.damaged):
+        if damaged < lead_in or damaged in spoiled:
+            continue
+        next_key = keys[bisect_right(keys, damaged)]
+        stop = next_key
+        place = plain.order.index(next_key) if next_key in plain.checksums else None
+        if place is not None:  # The leading pictures of an open GOP refer back to the damage.
+            stop = max(next_key, max(plain.order[:place], default=0)) + 1
+        stretch = [packet for packet in range(damaged, stop) if packet != next_key]
+        lost = [p for p in stretch if listing.shown[p] and p not in plain.checksums]
+        if place is None:
+            later = (n for n, packet in enumerate(plain.order) if packet >= next_key)
+            place = next(later, len(plain.order))
+        plain.order[place:place] = lost
+        spoiled.update(stretch)
+    return spoiled
+
+
+def _prove_starts(
+    source: ByteSource, packets: Packets, plain: _PlainDecode, keys: list[int], spoiled: set[int]
+) -> tuple[list[int], list[int], int]:
+    """Return the proven starts, their first frames, and how many frames no start gives right."""
+    frame_of = {packet: frame for frame, packet in enumerate(plain.order)}
+    starts, start_frames = [], []
+    covered = len(plain.order)
+    for start in reversed([0, *(key for key in keys if key and key in frame_of)]):
+        first = frame_of[start] if start else 0
+        served = [packet for packet in plain.order[first:covered] if packet not in spoiled]
+        if start in spoiled and start:
+            continue
+        if first < covered and _reproduces(source, packets, plain, start, served):
+            starts.append(start)
+            start_frames.append(first)
+            covered = first
+    if covered:
+        starts.append(0)
+        start_frames.append(0)
+    return starts[::-1], start_frames[::-1], covered
+
+
+def _reproduces(
+    source: ByteSource, packets: Packets, plain: _PlainDecode, start: int, served: list[int]
+) -> bool:
+    """Whether a fresh decoder begun at `start` gives the plain decode's pictures of `served`."""
+    if not served:
+        return True
+    if min(served) < start:
+        return False
+    wanted, expected = set(served), iter(served)
+    stop = min(max(served) + 2, len(packets.sizes))
+    for frame in _decode(source, packets, start, stop):
+        if frame.pts in wanted:
+            packet = next(expected, None)
+            if frame.pts != packet or plain.checksum(frame) != plain.checksums[packet]:
+                return False
+            if packet == served[-1]:
+                return True
+    return False
+
+
+def _decode(source: ByteSource, packets: Packets, start: int, stop: int) -> Iterator[av.VideoFrame]:
+    context = open_decoder(packets.setup)
+    for number, data in enumerate(read_packets(source, packets, start, stop), start):
+        extras = packets.extras(number, first=number == start)
+        yield from _try(context, make_packet(data, number, extras))
+    yield from _try(context, None)
+
+
+def _try(context: VideoCodecContext, packet: Any) -> list[av.VideoFrame]:
+    try:
+        return context.decode(packet)
+    except av.FFmpegError:
+        return []

@@ -1,0 +1,1 @@
+"""Which rows make a sample, and in which order samples come. NumPy only."""

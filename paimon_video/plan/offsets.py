@@ -1,0 +1,116 @@
+"""The three ways to define a window, as frame offsets for each column."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from paimon_video import checks
+from paimon_video.errors import ArgumentError, ArgumentTypeError
+
+_MAX_OFFSET = 2**48  # Far beyond any video, and safe to add up in int64.
+
+
+@dataclass(frozen=True)
+class WindowShape:
+    offsets: dict[str, tuple[int, ...]]
+    window_size: int | None
+    stride: int
+    boundary: str
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The lowest and the highest offset that must exist for a window to be whole."""
+        if self.window_size is not None:
+            return 0, self.window_size - 1
+        return min(map(min, self.offsets.values())), max(map(max, self.offsets.values()))
+
+
+def window_shape(
+    columns: Sequence[str],
+    *,
+    window_size: int | None,
+    anchor_columns: Any,
+    frame_offsets: Mapping[str, Iterable[int]] | None,
+    delta_timestamps: Mapping[str, Iterable[float]] | None,
+    fps: float | None,
+    tolerance_s: float | None,
+    stride: int,
+    tail: str | None,
+    boundary: str | None,
+) -> WindowShape:
+    if sum(way is not None for way in (window_size, frame_offsets, delta_timestamps)) > 1:
+        raise ArgumentError("Give only one of window_size, frame_offsets and delta_timestamps.")
+    if window_size is None and (anchor_columns is not None or tail is not None):
+        raise ArgumentError("anchor_columns and tail require window_size.")
+    if tail is not None and boundary is not None:
+        raise ArgumentError("tail is another name for boundary; give only one of them.")
+    if delta_timestamps is None and (fps is not None or tolerance_s is not None):
+        raise ArgumentError("fps and tolerance_s are only used with delta_timestamps.")
+    policy = next(value for value in (boundary, tail, "drop") if value is not None)
+    checks.one_of(policy, "boundary", ("drop", "pad", "error"))
+
+    offsets: dict[str, tuple[int, ...]] = dict.fromkeys(columns, (0,))
+    if window_size is not None:
+        window_size = checks.integer(window_size, "window_size")
+        anchored = checks.column_list(
+            () if anchor_columns is None else anchor_columns,
+            columns,
+            "anchor_columns",
+            "the selected columns",
+        )
+        offsets |= {name: tuple(range(window_size)) for name in columns if name not in anchored}
+    elif delta_timestamps is not None:
+        offsets |= _from_seconds(delta_timestamps, columns, fps, tolerance_s)
+    else:
+        for name, values in _per_column(frame_offsets, columns, "frame_offsets").items():
+            offsets[name] = tuple(_whole_frames(value, name) for value in values)
+    return WindowShape(offsets, window_size, checks.integer(stride, "stride"), policy)
+
+
+def _per_column(
+    mapping: Mapping[str, Iterable[Any]] | None, columns: Sequence[str], argument: str
+) -> dict[str, list[Any]]:
+    result = {}
+    for name, values in checks.column_mapping(mapping, columns, argument).items():
+        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+            raise ArgumentTypeError(f"{argument}[{name!r}] must be a list, not {values!r}.")
+        result[name] = list(values)
+        if not result[name]:
+            raise ArgumentError(f"{argument}[{name!r}] must not be empty.")
+    return result
+
+
+def _whole_frames(value: Any, column: str) -> int:
+    offset = checks.as_integer(value)
+    if offset is None:
+        raise ArgumentTypeError(f"frame_offsets[{column!r}] must hold integers, not {value!r}.")
+    return max(-_MAX_OFFSET, min(offset, _MAX_OFFSET))
+
+
+def _from_seconds(
+    deltas: Mapping[str, Iterable[float]],
+    columns: Sequence[str],
+    fps: float | None,
+    tolerance_s: float | None,
+) -> dict[str, tuple[int, ...]]:
+    if fps is None:
+        raise ArgumentError("delta_timestamps requires fps, the number of rows a second.")
+    rate = checks.finite(fps, "fps")
+    tolerance = checks.finite(1e-4 if tolerance_s is None else tolerance_s, "tolerance_s")
+    if rate <= 0 or tolerance < 0:
+        raise ArgumentError("fps must be positive, and tolerance_s must not be negative.")
+
+    def frames(value: float, column: str) -> int:
+        seconds = checks.finite(value, f"delta_timestamps[{column!r}]")
+        offset = round(checks.finite(seconds * rate, "delta_timestamps times fps"))
+        if abs(seconds - offset / rate) > tolerance:
+            raise ArgumentError(
+                f"delta_timestamps[{column!r}] has {seconds}, no multiple of 1/{rate:g} s. "
+                f"The nearest is {offset / rate:.6g}."
+            )
+        return _whole_frames(offset, column)
+
+    return {
+        name: tuple(frames(value, name) for value in values)
+        for name, values in _per_column(deltas, columns, "delta_timestamps").items()
+    }

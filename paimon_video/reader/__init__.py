@@ -1,0 +1,1 @@
+"""Rows to tensors: group by source video, decode, and scatter into place."""

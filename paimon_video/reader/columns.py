@@ -1,0 +1,92 @@
+"""The decoded columns of one pinned snapshot, and each process's means to decode them."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from paimon_video import checks
+from paimon_video.decode.backend import decoder_class
+from paimon_video.decode.engine import Engine, Next
+from paimon_video.decode.videos import Videos
+from paimon_video.errors import ArgumentError, ArgumentTypeError, DecodeError
+from paimon_video.options import Decode
+from paimon_video.process import ProcessLocal
+from paimon_video.reader.sink import PictureType, type_of
+from paimon_video.table.cells import ByteRange
+from paimon_video.table.frames import FrameIndex
+from paimon_video.table.query import Query
+
+DECODER_MEMORY = 256 << 20
+MAX_OPEN_FILES = 32
+
+logger = logging.getLogger("paimon_video")
+
+DecodeArgument = Decode | Mapping[str, Decode] | None
+
+
+def decode_options(
+    query: Query, columns: Sequence[str], decode: DecodeArgument
+) -> dict[str, Decode]:
+    """Return the options of each of `columns` that is decoded."""
+    shared = decode if isinstance(decode, Decode) else Decode()
+    named = {} if isinstance(decode, Decode) else checks.column_mapping(decode, columns, "decode")
+    for name, options in named.items():
+        if not isinstance(options, Decode):
+            raise ArgumentTypeError(f"decode[{name!r}] must be a Decode, not {options!r}.")
+        if name not in query.video_columns:
+            raise ArgumentError(f"decode names {name!r}, which is no video column of {query.name}.")
+    result = {name: named.get(name, shared) for name in columns if name in query.video_columns}
+    for options in result.values():
+        decoder_class(options.backend)  # Fail now rather than in a worker.
+    return result
+
+
+def _new_engine(videos: ProcessLocal[Videos], decoder_memory: int) -> Engine:
+    return Engine(videos.get(), decoder_memory)
+
+
+class DecodedColumns:
+    def __init__(
+        self, index: FrameIndex, options: dict[str, Decode], *, masking: bool, decoder_memory: int
+    ) -> None:
+        self.index = index
+        self.options = options
+        self.masking = masking
+        self.videos = ProcessLocal(partial(Videos, index.files))
+        self.engine = ProcessLocal(partial(_new_engine, self.videos, decoder_memory))
+        self._logged: dict[tuple[str, int], str] = {}
+        self._usual_types: dict[str, PictureType] = {}
+
+    def log_once(self, column: str, video: int, problem: str) -> None:
+        if self._logged.setdefault((column, video), problem) is problem:
+            logger.warning("%s. It and other bad frames of that video are masked.", problem)
+
+    def picture_type(self, column: str, video: int) -> PictureType:
+        """Return the shape for a window with no picture: that of its video, else of any."""
+        options, videos = self.options[column], self.index.cells[column].videos
+        if isinstance(options.size, tuple) and options.mode != "raw":
+            return (3 if options.mode == "rgb" else 1, *options.size), np.dtype(np.uint8)
+        if video >= 0 and (own := self._try_type(videos[video], options)):
+            return own
+        if column not in self._usual_types:
+            found = next(filter(None, (self._try_type(where, options) for where in videos)), None)
+            if found is None:
+                raise DecodeError(
+                    f"No frame of the column {column!r} of {self.index.name} can be decoded, "
+                    "so their size is unknown. Pass decode=Decode(size=(height, width))."
+                )
+            self._usual_types[column] = found
+        return self._usual_types[column]
+
+    def _try_type(self, where: ByteRange, options: Decode) -> PictureType | None:
+        engine = self.engine.get()
+        try:
+            _, start_frames = engine.videos.open(where).table.starts
+        except DecodeError:
+            return None
+        for _, picture in engine.pictures(where, start_frames[:8].tolist(), options, Next()):
+            if not isinstance(picture, DecodeError):
+                return type_of(picture)
+        return None

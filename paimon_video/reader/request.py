@@ -1,0 +1,158 @@
+"""The frames of one column that one batch needs, split into tasks that threads can share."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paimon_video.decode.engine import Engine, Next, runs
+from paimon_video.errors import ArgumentError, DataError, DecodeError, StorageError
+from paimon_video.reader.columns import DecodedColumns
+from paimon_video.reader.sink import Form, MismatchError, Sink
+from paimon_video.table.cells import NULL
+
+Task = Callable[[], None]
+Slots = list[tuple[int, int]]
+
+
+class Padding(NamedTuple):
+    """The `[B, T]` slots that get `value` rather than a row's."""
+
+    where: NDArray[np.bool_]
+    value: Any
+
+
+class FrameRequest:
+    """Run all `tasks`, in any threads, and then call `result`."""
+
+    def __init__(
+        self,
+        columns: DecodedColumns,
+        column: str,
+        positions: NDArray[np.int64],
+        form: Form,
+        padding: Padding | None = None,
+    ) -> None:
+        self._columns, self._column, self._form = columns, column, form
+        self._positions, self._padding = positions, padding
+        self._sources = columns.index.cells[column].videos
+        self._sink = Sink(len(positions), positions.shape[1], form)
+        self._videos, frames = columns.index.locate(column, positions)
+        read = np.ones(positions.shape, bool) if padding is None else ~padding.where
+        self._nulls = read & (self._videos == NULL)
+        self._read = read & ~self._nulls
+        self.frame_numbers = np.where(self._read, frames, -1)
+        self.is_bad = self._nulls.copy()
+
+        self._slots: defaultdict[int, defaultdict[int, Slots]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+        samples, steps = np.nonzero(self._read)
+        places = zip(samples.tolist(), steps.tolist(), strict=True)
+        wanted = zip(self._videos[self._read].tolist(), frames[self._read].tolist(), strict=True)
+        for (video, frame), place in zip(wanted, places, strict=True):
+            self._slots[video][frame].append(place)
+
+    def tasks(self, engine: Engine, after: Next, pieces: int = 1) -> Iterator[Task]:
+        """Yield a task for each video; several where one holds more than 1/`pieces` of the work."""
+        most = -(-sum(map(len, self._slots.values())) // pieces)
+        for video, slots in self._slots.items():
+            frames = sorted(slots)
+            opened = engine.videos.if_open(self._sources[video]) if len(frames) > most else None
+            if opened and frames[0] >= 0 and frames[-1] < len(opened.table):
+                *whole, frames = _join(runs(opened.table, frames), most)
+                yield from (partial(self._decode, engine, video, part, after) for part in whole)
+            yield partial(self._decode, engine, video, frames, after)
+
+    def _decode(self, engine: Engine, video: int, frames: list[int], after: Next) -> None:
+        slots, options = self._slots[video], self._columns.options[self._column]
+        frame = frames[0]
+        try:
+            for frame, picture in engine.pictures(self._sources[video], frames, options, after):
+                if isinstance(picture, DecodeError):
+                    self._fail(video, slots[frame], f"frame {frame} of its video: {picture}")
+                else:
+                    self._sink.put(picture, slots[frame])
+        except MismatchError as error:
+            raise DataError(
+                f"Frames that are stacked together differ in resolution or type, {error}, at "
+                f"{self._describe(slots[frame][0])}. Pass decode=Decode(size=(height, width))."
+            ) from None
+        except StorageError as error:
+            raise type(error)(f"Cannot read {self._describe(slots[frame][0])}. {error}") from error
+
+    def _describe(self, slot: tuple[int, int]) -> str:
+        return self._columns.index.describe(self._column, int(self._positions[slot]))
+
+    def _fail(self, video: int, slots: Slots, reason: str) -> None:
+        problem = f"Cannot decode {self._describe(slots[0])}: {reason}"
+        if not self._columns.masking:
+            raise DecodeError(f"{problem}. Filter it out, or pass on_error='mask' to get zeros.")
+        self._columns.log_once(self._column, video, problem)
+        for slot in slots:
+            self.is_bad[slot] = True
+
+    def result(self) -> Any:
+        """Return the pictures, as `Sink.tensors` does."""
+        lists = self._form == "lists"
+        if not lists and self._nulls.any():
+            self._fail(NULL, _slots_of(self._nulls), "the frame is NULL")
+        for slot in _slots_of(self.is_bad & ~self._nulls if lists else self.is_bad):
+            self._blank(slot).fill(0)
+        # In lists, a pad value that is no picture or pixel value stands as it was given.
+        as_given: Slots = []
+        if self._padding is not None:
+            value, slots = self._padding.value, _slots_of(self._padding.where)
+            if lists and np.asarray(value).dtype.kind not in "biuf":
+                as_given = slots
+            else:
+                self._pad(slots, value)
+        frames = self._sink.tensors()
+        for sample, step in _slots_of(self._nulls) if lists else ():
+            frames[sample][step] = None
+        for sample, step in as_given:
+            frames[sample][step] = copy.deepcopy(value)
+        return frames
+
+    def _pad(self, slots: Slots, value: Any) -> None:
+        for slot in slots:
+            frame = self._blank(slot)
+            try:
+                frame[...] = value
+            except (TypeError, ValueError, OverflowError) as error:
+                raise ArgumentError(
+                    f"pad_values[{self._column!r}] must be a pixel value or a picture that fits "
+                    f"{list(frame.shape)} {frame.dtype}: {error}"
+                ) from None
+
+    def _blank(self, slot: tuple[int, int]) -> NDArray[Any]:
+        kind = self._sink.type_at(slot[0])
+        kind = kind or self._columns.picture_type(self._column, int(self._videos[slot]))
+        return self._sink.slot(*slot, kind)
+
+    def seconds(self) -> NDArray[np.float64]:
+        """Return each frame's timestamp in its video; NaN where there is no frame."""
+        seconds = np.full(self._read.shape, np.nan)
+        for video in self._slots:
+            here = self._read & (self._videos == video) & ~self.is_bad
+            if here.any():
+                table = self._columns.videos.get().open(self._sources[video]).table
+                seconds[here] = table.seconds(self.frame_numbers[here])
+        return seconds
+
+
+def _slots_of(mask: NDArray[np.bool_]) -> Slots:
+    return [(sample, step) for sample, step in np.argwhere(mask).tolist()]
+
+
+def _join(parts: list[list[int]], most: int) -> list[list[int]]:
+    joined = parts[:1]
+    for part in parts[1:]:
+        if len(joined[-1]) + len(part) > most:
+            joined.append([])
+        joined[-1] += part
+    return joined

@@ -1,0 +1,1 @@
+"""All reading through pypaimon: pin a snapshot, scan it once, fetch byte ranges."""

@@ -1,0 +1,81 @@
+"""A video column as runs of frames, never as an object per row."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pypaimon.table.row.blob import VideoFrameDescriptor
+
+from paimon_video.errors import DataError
+
+Int64s = NDArray[np.int64]
+
+NULL = -1
+
+# A descriptor ends with the frame number and the offset and length of the keyframe index.
+_TAIL = struct.Struct("<qqq")
+
+
+class ByteRange(NamedTuple):
+    """Where one encoded video lies. A length of -1 reaches to the end of the file."""
+
+    uri: str
+    offset: int
+    length: int
+
+
+class VideoCells(NamedTuple):
+    """Run `n` begins at row `rows[n]` with frame `frames[n]` of `videos[ids[n]]`."""
+
+    videos: list[ByteRange]
+    rows: Int64s
+    ids: Int64s
+    frames: Int64s
+
+    def lookup(self, rows: Int64s) -> tuple[Int64s, Int64s]:
+        """Return each row's video id, or NULL, and its frame number."""
+        run = np.searchsorted(self.rows, rows, side="right") - 1
+        return self.ids[run], self.frames[run] + (rows - self.rows[run])
+
+
+class VideoCellsBuilder:
+    def __init__(self, where: str) -> None:
+        self._where = where
+        self._ids: dict[bytes, int] = {}
+        self._videos: list[ByteRange] = []
+        self._runs: list[Int64s] = []
+        self._rows = 0
+
+    def add(self, cells: pa.Array) -> None:
+        ids = np.full(len(cells), NULL)
+        frames = np.arange(len(cells))
+        valid = cells.is_valid().to_numpy(zero_copy_only=False)
+        if valid.any():
+            present = cells.drop_null()
+            heads = pc.binary_slice(present, 0, -_TAIL.size).dictionary_encode()
+            known = np.array([self._id_of(head) for head in heads.dictionary.to_pylist()])
+            ids[valid] = known[heads.indices.to_numpy()]
+            numbers = pc.binary_slice(present, -_TAIL.size, 8 - _TAIL.size).cast(pa.binary(8))
+            frames[valid] = np.frombuffer(numbers.buffers()[1], "<i8", len(numbers))
+        begins = np.flatnonzero(np.r_[True, (np.diff(ids) != 0) | (np.diff(frames) != 1)])
+        self._runs.append(np.stack([begins + self._rows, ids[begins], frames[begins]]))
+        self._rows += len(cells)
+
+    def _id_of(self, head: bytes) -> int:
+        if head not in self._ids:
+            try:
+                cell = VideoFrameDescriptor.deserialize(head + _TAIL.pack(0, -1, 0))
+            except ValueError as error:
+                raise DataError(
+                    f"{self._where} holds a value that is no video frame ({error}). "
+                    "If the catalog masks this column, leave it out of columns=."
+                ) from error
+            self._ids[head] = len(self._videos)
+            self._videos.append(ByteRange(cell.uri, cell.offset, cell.length))
+        return self._ids[head]
+
+    def build(self) -> VideoCells:
+        return VideoCells(self._videos, *np.concatenate(self._runs, axis=1))

@@ -1,0 +1,100 @@
+"""Find a table from its location."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+from pypaimon import CatalogFactory
+from pypaimon.catalog.catalog_exception import DatabaseNotExistException, TableNotExistException
+from pypaimon.multimodal.table import MultimodalTable
+
+from paimon_video.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    NotFoundError,
+    PaimonVideoError,
+    StorageError,
+)
+
+Location = str | os.PathLike[str]
+Options = Mapping[str, str] | None
+
+_URI = re.compile(r"[a-z][a-z0-9+.-]+:/")
+_TABLE_PATH = re.compile(r"(?P<warehouse>.*)/(?P<database>[^/]+)\.db/(?P<table>[^/]+)/*")
+
+
+def open_table(location: Location, *, options: Options = None) -> MultimodalTable:
+    """Return the table at `location`, with or without data evolution.
+
+    Args:
+        location: `<warehouse>/<database>.db/<table>` as a path or URI, or `"database.table"`.
+            Append `$branch_<name>` to read a branch.
+        options: the catalog's options, such as `warehouse` or S3 credentials.
+    """
+    catalog, name = resolve(location, options)
+    table = find_table(catalog, name)
+    if table is None:
+        raise NotFoundError(f"There is no Paimon table at {os.fspath(location)!r}.")
+    return table
+
+
+def find_table(catalog: Any, name: str) -> MultimodalTable | None:
+    with storage_errors(f"Cannot open the table {name}"):
+        try:
+            return MultimodalTable(catalog, name, catalog.get_table(name))
+        except (DatabaseNotExistException, TableNotExistException):
+            return None
+
+
+def resolve(location: Location, options: Options) -> tuple[Any, str]:
+    """Return the catalog of `location` and the table's name in it."""
+    if not isinstance(location, str | os.PathLike):
+        raise ArgumentTypeError(f"A table's location is a str or a Path, not {location!r}.")
+    text, settings = os.fspath(location), dict(options or {})
+    if os.sep in text or "/" in text:
+        match = _TABLE_PATH.fullmatch(_absolute(text).replace(os.sep, "/"))
+        if match is None or "." in match["database"] + match["table"]:
+            raise ArgumentError(
+                f"{text!r} is not a table's location. It has the form "
+                "<warehouse>/<database>.db/<table>, such as lake/default.db/clips, "
+                "with no dot in either name."
+            )
+        name = f"{match['database']}.{match['table']}"
+        if settings.get("metastore", "filesystem") == "filesystem":
+            settings["warehouse"] = match["warehouse"] or "/"
+    elif settings and text.count(".") == 1:
+        name = text
+    else:
+        raise ArgumentError(
+            f"Cannot find the table {text!r}. Give <warehouse>/<database>.db/<table>, or "
+            "'database.table' with options={'warehouse': ...}."
+        )
+    warehouse = os.fspath(settings.get("warehouse", ""))
+    if warehouse and settings.get("metastore", "filesystem") == "filesystem":
+        settings["warehouse"] = _absolute(warehouse)
+    with storage_errors(f"Cannot open the catalog of {name}"):
+        return CatalogFactory.create(settings), name
+
+
+def _absolute(path: str) -> str:
+    """Return a path that workers and later calls find from any working directory."""
+    if path.startswith("file:"):  # pypaimon does not always undo a URI's percent signs.
+        return url2pathname(urlparse(path).path)
+    return path if _URI.match(path) else os.path.abspath(os.path.expanduser(path))
+
+
+@contextmanager
+def storage_errors(doing: str) -> Iterator[None]:
+    """Turn whatever pypaimon raises into an error of ours that says what was being done."""
+    try:
+        yield
+    except (PaimonVideoError, MemoryError):
+        raise
+    except FileNotFoundError as error:
+        raise NotFoundError(f"{doing}: {error}") from error
+    except Exception as error:
+        raise StorageError(f"{doing}: {error}") from error

@@ -1,0 +1,79 @@
+"""One snapshot of a query, planned once and read as a stream."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pypaimon.read.push_down_utils import predicate_field_names
+from pypaimon.schema.data_types import PyarrowFieldParser
+from pypaimon.utils.range import Range
+
+from paimon_video.table.location import storage_errors
+from paimon_video.table.query import Query
+
+_MAX_ROW_RANGES = 10_000
+
+
+class PinnedScan:
+    """The files of one snapshot that hold `columns`. Later commits do not change them."""
+
+    def __init__(self, query: Query, columns: Sequence[str]) -> None:
+        self._query = query
+        self._columns = list(columns)
+        self._doing = f"Cannot read the table {query.name}"
+        with storage_errors(self._doing):
+            self.table = query.table.copy_without_time_travel({"blob-as-descriptor": "true"})
+            plan = self._builder(self._columns).new_scan().plan()
+            self.snapshot_id: int | None = plan.snapshot_id
+            self._splits = self._narrowed(plan) or plan.splits()
+        schema = PyarrowFieldParser.from_paimon_schema(self.table.fields)
+        self.schema = pa.schema([schema.field(name) for name in columns])
+
+    @property
+    def masked_columns(self) -> set[str]:
+        """The columns that the catalog masks for this user."""
+        rules = (getattr(split, "auth_result", None) for split in self._splits)
+        return {name for rule in rules if rule for name in rule.column_masking or ()}
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        with storage_errors(self._doing):
+            yield from self._read(self._columns, self._splits)
+
+    def _builder(self, columns: list[str]) -> Any:
+        builder = self.table.new_read_builder()
+        if self._query.predicate is not None:
+            builder = builder.with_filter(self._query.predicate)
+            tested = sorted(predicate_field_names(self._query.predicate))
+            columns = list(dict.fromkeys([*columns, *tested]))
+        if self._query.limit is not None:
+            builder = builder.with_limit(self._query.limit)
+        return builder.with_projection(columns)
+
+    def _read(self, columns: list[str], splits: list[Any]) -> Iterator[pa.RecordBatch]:
+        reader = self._builder(columns).new_read().to_arrow_batch_reader(splits, parallelism=1)
+        yield from (batch.select(columns) for batch in reader if batch.num_rows)
+
+    def _narrowed(self, plan: Any) -> list[Any] | None:
+        """Filter on the small columns first: pypaimon builds every video cell it passes."""
+        query = self._query
+        if (
+            query.predicate is None
+            or query.limit is not None
+            or not query.video_columns.intersection(self._columns)
+            or self.table.options.query_auth_enabled
+        ):
+            return None
+        found = [batch.column(0).to_numpy() for batch in self._read(["_ROW_ID"], plan.splits())]
+        if not found:
+            return None
+        ids = np.sort(np.concatenate(found))
+        breaks = np.flatnonzero(np.diff(ids) != 1)
+        if len(breaks) >= _MAX_ROW_RANGES:
+            return None
+        bounds = zip(
+            ids[np.r_[0, breaks + 1]].tolist(), ids[np.r_[breaks, -1]].tolist(), strict=True
+        )
+        scan = self._builder(self._columns).new_scan()
+        narrowed = scan.with_row_ranges([Range(first, last) for first, last in bounds]).plan()
+        return list(narrowed.splits()) if narrowed.snapshot_id == plan.snapshot_id else None

@@ -1,0 +1,121 @@
+"""The ordinary columns of a scan: in memory, or memory-mapped when they are large."""
+
+import contextlib
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from paimon_video.table.location import storage_errors
+from paimon_video.table.snapshot import PinnedScan
+
+_MAX_BYTES_IN_MEMORY = 256 << 20
+
+
+class Values:
+    """Keeps `columns` of the batches that `scan` gave, in the order of the scan."""
+
+    def __init__(
+        self, scan: PinnedScan, columns: list[str], batches: Iterable[pa.RecordBatch]
+    ) -> None:
+        self._scan = scan
+        self._schema = pa.schema([scan.schema.field(name) for name in columns])
+        self._path: str | None = None
+        self._fill(batches)
+
+    def take(self, column: str, rows: NDArray[np.int64]) -> pa.Array:
+        if len(self._batches) == 1:
+            return self._batches[0].column(column).take(rows)
+        # Arrow's own take would first copy all the batches into one.
+        owners = np.searchsorted(self._firsts, rows, side="right") - 1
+        parts = [
+            self._batches[owner].column(column).take(rows[owners == owner] - self._firsts[owner])
+            for owner in np.unique(owners)
+        ]
+        return pa.concat_arrays(parts).take(np.argsort(np.argsort(owners, kind="stable")))
+
+    def _fill(self, batches: Iterable[pa.RecordBatch]) -> None:
+        selected = (self._conform(batch) for batch in batches)
+        held, size = [], 0
+        for batch in selected:
+            held.append(batch)
+            size += batch.nbytes
+            if size > _MAX_BYTES_IN_MEMORY:
+                self._spill(held, selected)
+                return
+        self._use(pa.Table.from_batches(held, self._schema).combine_chunks().to_batches())
+
+    def _conform(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        arrays = [batch.column(field.name).cast(field.type) for field in self._schema]
+        return pa.RecordBatch.from_arrays(arrays, schema=self._schema)
+
+    def _spill(self, held: list[pa.RecordBatch], rest: Iterable[pa.RecordBatch]) -> None:
+        with storage_errors("Cannot keep the table's large columns in TMPDIR"):
+            handle, self._path = tempfile.mkstemp(prefix="paimon-video-", suffix=".arrow")
+            weakref.finalize(self, _remove, self._path, os.getpid())
+            with open(handle, "wb") as file, pa.ipc.new_file(file, self._schema) as writer:
+                while held:
+                    writer.write_batch(held.pop(0))
+                for batch in rest:
+                    writer.write_batch(batch)
+            self._map()
+
+    def _map(self) -> None:
+        reader = pa.ipc.open_file(pa.memory_map(self._path))
+        self._use([reader.get_batch(n) for n in range(reader.num_record_batches)])
+
+    def _use(self, batches: list[pa.RecordBatch]) -> None:
+        self._batches = batches
+        self._firsts = np.cumsum([0, *(batch.num_rows for batch in batches[:-1])])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_batches": []} if self._path else self.__dict__
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if self._path:
+            try:
+                self._map()
+            except FileNotFoundError:  # The dataset that wrote it is gone, or on another machine.
+                self._path = None
+                self._fill(self._scan.batches())
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:
+        with contextlib.suppress(OSError):
+            os.remove(path)
+
+
+def is_numeric(kind: pa.DataType) -> bool:
+    """Whether values of this type are numbers, booleans or arrays of them."""
+    while _is_array(kind):
+        kind = kind.value_type
+    return bool(
+        pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+    )
+
+
+def to_numpy(values: pa.Array) -> NDArray[Any] | None:
+    """Return numeric values as one array, or None if any is NULL or their shapes differ."""
+    shape = [len(values)]
+    while _is_array(values.type) and not values.null_count:
+        lengths = values.value_lengths().to_numpy()
+        if (lengths != lengths[:1]).any():
+            return None
+        shape.append(int(lengths.max(initial=0)))
+        values = values.flatten()
+    if values.null_count:
+        return None
+    array: NDArray[Any] = values.to_numpy(zero_copy_only=False, writable=True)
+    return array.reshape(shape)
+
+
+def _is_array(kind: pa.DataType) -> bool:
+    types = pa.types
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
