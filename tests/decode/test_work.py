@@ -1,0 +1,82 @@
+"""How much is decoded and held. These count work; they time nothing."""
+
+import os
+import random
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import awkward, clips, tables
+from tests.support.truth import assert_frames
+
+
+def engine_of(dataset):
+    return dataset._recipe.decoded.engine.get()
+
+
+def decoded(dataset):
+    return engine_of(dataset).counts["frames_decoded"]
+
+
+@pytest.fixture(scope="module")
+def long_gop(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long")
+    awkward.encode(folder / "a.mp4", awkward.Clip(options=awkward.x264(gop=100), frames=200))
+    return folder / "a.mp4", tables.imported(folder, folder / "a.mp4")
+
+
+def test_overlapping_windows_of_a_batch_are_decoded_once(long_gop):
+    dataset = tables.single_frames(long_gop[1], window_size=16)
+    dataset.__getitems__(random.Random(0).sample(range(185), 185))
+    assert decoded(dataset) == 200
+
+
+@pytest.mark.parametrize("stride", [1, 5, 8])
+def test_reading_in_order_decodes_each_frame_once(long_gop, stride):
+    path, table = long_gop
+    dataset = tables.single_frames(table, window_size=8, stride=stride)
+    for n in range(len(dataset)):
+        assert_frames(dataset[n]["video"], path, range(n * stride, n * stride + 8))
+    assert decoded(dataset) <= 200
+
+
+def test_a_cached_decoder_carries_on_forward(long_gop):
+    dataset = tables.single_frames(long_gop[1])
+    dataset[60]
+    before = decoded(dataset)
+    dataset[80]
+    assert decoded(dataset) - before < 20
+
+
+def test_unwanted_non_reference_frames_are_skipped(long_gop):
+    dataset = tables.single_frames(long_gop[1])
+    dataset[99]
+    assert decoded(dataset) < 60
+
+
+@settings(max_examples=40)
+@given(st.lists(st.lists(st.integers(0, 196), min_size=1, max_size=4), max_size=8))
+def test_any_history_gives_the_right_frames(long_gop, requests):
+    path, table = long_gop
+    dataset = tables.single_frames(table, window_size=4)
+    for request in requests:
+        following = range(request[-1] + 1, min(request[-1] + 3, 197))
+        for indices in (request, following):
+            for n, sample in zip(indices, dataset.__getitems__(indices), strict=True):
+                assert_frames(sample["video"], path, range(n, n + 4))
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="counts open files in /proc")
+def test_pool_is_bounded_in_bytes_and_open_files(tmp_path):
+    path = clips.clip("av1_long_gop.mp4")
+    table = tables.video_table(tmp_path, options={"blob.target-file-size": "1 b"})
+    for episode in range(12):
+        table.add_video(str(path), tables.keys(episode, 40))
+    dataset = tables.single_frames(table, decoder_memory=2 << 20, max_open_files=3)
+    before = len(os.listdir("/proc/self/fd"))
+    for episode in range(12):
+        assert_frames(dataset[episode * 40 + 30]["video"], path, [30])
+        assert 0 < engine_of(dataset).pool.bytes <= 2 << 20
+    assert len(os.listdir("/proc/self/fd")) <= before + 3

@@ -1,0 +1,40 @@
+"""The test clips: made once for each version of their recipes, and kept between runs."""
+
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import av
+
+from tests.support import awkward, more_clips
+
+SHARED = Path(__file__).resolve().parents[3] / "shared"
+
+
+@functools.cache
+def folder():
+    recipes = b"".join(Path(module.__file__).read_bytes() for module in (awkward, more_clips))
+    version = hashlib.sha256(recipes + av.__version__.encode()).hexdigest()[:16]
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "paimon-video-tests"
+    if not (cache / version).exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(dir=cache))
+        awkward.main(scratch)
+        more_clips.main(scratch)
+        shutil.move(scratch, cache / version)
+    return cache / version
+
+
+def clip(name):
+    return folder() / name
+
+
+def made():
+    return sorted(folder().iterdir())
+
+
+def public():
+    return sorted(p for p in (SHARED / "videos/public").glob("*") if p.suffix != ".tsv")
