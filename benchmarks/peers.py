@@ -1,0 +1,99 @@
+"""Other ways to read the same frames, each set up as well as we know how."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import av
+import torch
+from av.video.reformatter import VideoReformatter
+from pypaimon.multimodal.video import VideoFrameCollator
+from torchcodec.decoders import VideoDecoder
+
+Frames = Callable[[list[int]], Sequence[torch.Tensor]]  # Sorted frame numbers to [C, H, W].
+
+
+def torchcodec_frames(source: Any) -> Frames:
+    source = str(source) if isinstance(source, Path) else source
+    decoder = VideoDecoder(source, seek_mode="exact", num_ffmpeg_threads=1)
+    return lambda frames: decoder.get_frames_at(frames).data
+
+
+def decord_frames(path: Path) -> Frames:
+    import decord
+
+    reader = decord.VideoReader(str(path), num_threads=1)
+    return lambda frames: torch.from_dlpack(reader.get_batch(frames).to_dlpack()).permute(
+        0, 3, 1, 2
+    )
+
+
+def pyav_frames(source: Any) -> Frames:
+    """Seek and decode through a container, for video at a constant rate that starts at 0."""
+    container = av.open(source)
+    stream, reformatter = container.streams.video[0], VideoReformatter()
+    stream.codec_context.thread_count = 1
+    ticks = int(1 / (stream.average_rate * stream.time_base))
+    keyframes = [n for n, entry in enumerate(stream.index_entries) if entry.is_keyframe]
+
+    def read(frames: list[int]) -> list[torch.Tensor]:
+        found, at, decoded = {}, None, iter(())
+        for wanted in sorted(set(frames)):
+            if at is None or any(at + 1 < key <= wanted for key in keyframes):
+                container.seek(wanted * ticks, stream=stream)
+                decoded = container.decode(stream)
+            frame = next(frame for frame in decoded if frame.pts == wanted * ticks)
+            rgb = reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            found[wanted], at = torch.from_numpy(rgb).permute(2, 0, 1), wanted
+        return [found[frame] for frame in frames]
+
+    return read
+
+
+def stack(frames: Sequence[torch.Tensor], windows: int) -> torch.Tensor:
+    """Stack into `[B, T, C, H, W]`, left channels-last as peers decode it: that is their fastest."""
+    stacked = torch.stack([frame.permute(1, 2, 0) for frame in frames])
+    return stacked.unflatten(0, (windows, -1)).permute(0, 1, 4, 2, 3)
+
+
+Windows = list[tuple[int, list[int]]]  # For each sample: its episode and its frames.
+
+
+def from_files(
+    paths: Sequence[Path], opener: Callable[[Path], Frames]
+) -> Callable[[Windows], torch.Tensor]:
+    """Keep every video open, and ask each once for all that a batch needs of it."""
+    opened = functools.cache(lambda episode: opener(paths[episode]))
+
+    def read(windows: Windows) -> torch.Tensor:
+        found = {}
+        for episode in {episode for episode, _ in windows}:
+            frames = sorted({n for other, frames in windows if other == episode for n in frames})
+            keys = [(episode, frame) for frame in frames]
+            found.update(zip(keys, opened(episode)(frames), strict=True))
+        return stack([found[e, n] for e, frames in windows for n in frames], len(windows))
+
+    return read
+
+
+def descriptors(table: Any, column: str) -> dict[tuple[int, int], bytes]:
+    rows = table.scan().select(["episode_index", "frame_index", column]).to_list()
+    return {(row["episode_index"], row["frame_index"]): row[column] for row in rows}
+
+
+def from_collator(
+    table: Any, column: str, cells: dict[tuple[int, int], bytes], opener: Callable[[Any], Frames]
+) -> Callable[[Windows], torch.Tensor]:
+    """pypaimon's window dataset refuses video, so its collator gets descriptors read beforehand."""
+    collator = VideoFrameCollator(
+        table,
+        video_column=column,
+        decoder_factory=opener,
+        decode_batch_fn=lambda read, frames, rows: read(frames),
+        max_open_videos=1024,
+        collate_fn=lambda rows: [row["frame"] for row in rows],
+    )
+    return lambda windows: stack(
+        collator([{column: cells[e, n]} for e, frames in windows for n in frames]), len(windows)
+    )

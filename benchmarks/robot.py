@@ -1,0 +1,98 @@
+"""Two 640×480 AV1 cameras with GOP 2: 2 frames of each and 50 actions a sample, batch 32."""
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import av
+import torch
+from av.video.reformatter import VideoReformatter
+
+import paimon_video as pv
+from benchmarks import footage, measure, peers
+
+BATCH, BATCHES = 32, 12
+OFFSETS = {"top": [-1, 0], "wrist": [-1, 0], "action": list(range(50))}
+
+
+def dataset(table: Any, **arguments: Any) -> pv.ContiguousWindowDataset:
+    return pv.ContiguousWindowDataset(
+        table, columns=list(OFFSETS), frame_offsets=OFFSETS, boundary="pad", **arguments
+    )
+
+
+def windows_of(indices: list[int]) -> peers.Windows:
+    anchors = (divmod(index, footage.ROBOT_FRAMES) for index in indices)
+    return [(episode, [max(frame - 1, 0), frame]) for episode, frame in anchors]
+
+
+def pypaimon_reader(table: Any, opener: Callable[[Any], peers.Frames]) -> Callable[[], Any]:
+    cells = {camera: peers.descriptors(table, camera) for camera in footage.CAMERAS}
+    actions = table.scan().to_contiguous_window_dataset(
+        columns=["action"], frame_offsets={"action": OFFSETS["action"]}, boundary="pad"
+    )
+
+    def make() -> measure.ReadBatch:
+        cameras = {name: peers.from_collator(table, name, cells[name], opener) for name in cells}
+        return lambda indices: {
+            "action": torch.tensor([sample["action"] for sample in actions.__getitems__(indices)]),
+            **{name: read(windows_of(indices)) for name, read in cameras.items()},
+        }
+
+    return make
+
+
+def bare_loop(episodes: list[pv.Episode]) -> Callable[[], measure.ReadBatch]:
+    """Decode and convert from packets in memory. No table, no read and no batch."""
+    packets = {}
+    for (number, episode), camera in itertools.product(enumerate(episodes), footage.CAMERAS):
+        with av.open(str(episode.videos[camera])) as container:
+            packets[number, camera] = [p for p in container.demux(video=0) if p.size]
+
+    def make() -> measure.ReadBatch:
+        context, reformatter = av.CodecContext.create("libdav1d", "r"), VideoReformatter()
+        context.thread_count = 1
+
+        def read(indices: list[int]) -> None:
+            for (episode, frames), camera in itertools.product(
+                windows_of(indices), footage.CAMERAS
+            ):
+                for number in range(frames[0] // 2 * 2, frames[1] + 1):
+                    (frame,) = context.decode(packets[episode, camera][number])
+                    if number in frames:
+                        reformatter.reformat(frame, format="gbrp", threads=1)
+
+        return read
+
+    return make
+
+
+def run(scratch: Path) -> None:
+    episodes = footage.robot_episodes()
+    table = footage.table(episodes, scratch)
+    loader = pv.WindowLoader(dataset(table), BATCH, shuffle=True)
+
+    def uniform() -> Any:
+        loader.set_epoch(0)
+        return itertools.islice(loader, BATCHES)
+
+    keys = (b["episode_index"] * footage.ROBOT_FRAMES + b["frame_index"] for b in uniform())
+    batches, first = [indices.tolist() for indices in keys], next(uniform())
+
+    def check(batch: dict[str, torch.Tensor], who: str) -> None:
+        for column in OFFSETS:
+            measure.assert_equal(first[column], batch[column], who)
+
+    readers = {
+        "pypaimon with PyAV": pypaimon_reader(table, peers.pyav_frames),
+        "pypaimon with torchcodec": pypaimon_reader(table, peers.torchcodec_frames),
+    }
+    runs = measure.peer_runs(readers, batches, check)
+    bare = measure.in_threads(bare_loop(episodes), batches)
+    runs["bare loop"] = lambda: measure.consume(bare(), BATCH * BATCHES)
+    runs["ours, uniform"] = lambda: measure.consume(uniform(), BATCH * BATCHES)
+    rates = measure.rates(runs)
+    ours = rates["ours, uniform"]
+    measure.report("uniform, against pypaimon", ours / measure.best(rates, "pypaimon"), 3)
+    measure.report("uniform, against the bare loop", ours / rates["bare loop"], 0.85)
