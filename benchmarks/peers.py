@@ -52,7 +52,7 @@ def pyav_frames(source: Any) -> Frames:
 
 
 def stack(frames: Sequence[torch.Tensor], windows: int) -> torch.Tensor:
-    """Stack into `[B, T, C, H, W]`, left channels-last as peers decode it: that is their fastest."""
+    """Stack into `[B, T, C, H, W]`, left channels-last as peers decode it, which is fastest."""
     stacked = torch.stack([frame.permute(1, 2, 0) for frame in frames])
     return stacked.unflatten(0, (windows, -1)).permute(0, 1, 4, 2, 3)
 

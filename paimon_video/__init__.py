@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from paimon_video.errors import PaimonVideoError
 
 if TYPE_CHECKING:
+    from paimon_video.cache.store import FrameCache as FrameCache
     from paimon_video.dataset import ContiguousWindowDataset as ContiguousWindowDataset
     from paimon_video.ingest.videos import Episode as Episode
     from paimon_video.ingest.videos import import_videos as import_videos
+    from paimon_video.loader.sampler import WindowSampler as WindowSampler
     from paimon_video.loader.window_loader import WindowLoader as WindowLoader
     from paimon_video.options import Decode as Decode
     from paimon_video.table.location import open_table as open_table
@@ -18,6 +20,8 @@ _HOMES = {
     "ContiguousWindowDataset": "dataset",
     "Decode": "options",
     "Episode": "ingest.videos",
+    "FrameCache": "cache.store",
+    "WindowSampler": "loader.sampler",
     "WindowLoader": "loader.window_loader",
     "import_videos": "ingest.videos",
     "open_table": "table.location",

@@ -12,8 +12,8 @@ from paimon_video.collate import collate
 from paimon_video.decode.engine import Engine, Next
 from paimon_video.plan.windows import Windows
 from paimon_video.reader.columns import DecodedColumns
-from paimon_video.reader.request import FrameRequest, Padding, Task
-from paimon_video.reader.sink import Form
+from paimon_video.reader.request import FrameRequest, Holders, Padding, Task
+from paimon_video.reader.sink import Allocate, Form
 from paimon_video.reader.values import read_values
 from paimon_video.table.values import is_numeric, to_numpy
 
@@ -36,11 +36,17 @@ class Batch:
     """Run all `tasks`, in any threads, and then call `result`.
 
     Args:
-        stacked: give one dict of `[B, T, ...]` tensors rather than a list of samples.
+        allocate: with it, the result is one dict of `[B, T, ...]` tensors, not a list of samples.
     """
 
-    def __init__(self, recipe: Recipe, indices: NDArray[np.int64], *, stacked: bool) -> None:
-        self._recipe, self._stacked = recipe, stacked
+    def __init__(
+        self,
+        recipe: Recipe,
+        indices: NDArray[np.int64],
+        epoch: int,
+        allocate: Allocate | None = None,
+    ) -> None:
+        self._recipe, self._epoch, self._stacked = recipe, epoch, allocate is not None
         self._anchors = recipe.windows.anchors(indices)
         self._positions = {
             name: recipe.windows.positions(self._anchors, name)
@@ -53,17 +59,20 @@ class Batch:
                 self._positions[name][0],
                 self._form(name),
                 self._padding(name),
+                allocate,
             )
             for name in recipe.decoded.options
         }
 
-    def tasks(self, engine: Engine, *, in_order: bool, pieces: int = 1) -> Iterator[Task]:
+    def tasks(
+        self, engine: Engine, *, in_order: bool, pieces: int = 1, tracks: Holders | None = None
+    ) -> Iterator[Task]:
         """Yield the decoding work. `in_order` says that the next batch goes on from this one."""
         shape = self._recipe.windows.shape
         for name, request in self._requests.items():
             span = max(shape.offsets[name]) - min(shape.offsets[name]) + 1
             after = Next(True, max(span - shape.stride, 0)) if in_order else Next()
-            yield from request.tasks(engine, after, pieces)
+            yield from request.tasks(engine, after, pieces, tracks)
 
     def result(self) -> Any:
         recipe = self._recipe

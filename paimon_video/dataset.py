@@ -8,6 +8,7 @@ from torch.utils.data import Dataset
 
 from paimon_video import checks
 from paimon_video.batch import Batch, Recipe
+from paimon_video.cache.store import FrameCache
 from paimon_video.errors import ArgumentError, ArgumentTypeError, DataError, OutOfRangeError
 from paimon_video.plan.offsets import WindowShape, window_shape
 from paimon_video.plan.windows import Windows
@@ -24,6 +25,17 @@ from paimon_video.table.location import Options
 from paimon_video.table.query import Query, Source
 
 Boundary = Literal["drop", "pad", "error"]
+
+
+class EpochIndex(int):
+    """A sample's index that also tells a DataLoader worker which epoch it is in."""
+
+    epoch: int
+
+    def __new__(cls, index: int, epoch: int = 0) -> Self:
+        self = super().__new__(cls, index)
+        self.epoch = epoch
+        return self
 
 
 class ContiguousWindowDataset(Dataset[Any]):
@@ -43,6 +55,7 @@ class ContiguousWindowDataset(Dataset[Any]):
         output: a list for each column, or one `[T, ...]` tensor.
         frame_metadata: add `<column>_frame_index` and `<column>_pts_seconds`.
         gaps: "split" makes each unbroken run of `order_key` a sequence of its own.
+        cache: keeps decoded frames on local disk.
         on_error: "mask" gives zeros and `<column>_is_bad` for a frame that does not decode.
         options: the catalog's options, if `source` is a location.
         decoder_memory: bytes of idle decoders that each process keeps.
@@ -74,6 +87,7 @@ class ContiguousWindowDataset(Dataset[Any]):
         output: Literal["lists", "tensors"] = "lists",
         frame_metadata: bool = False,
         gaps: Literal["error", "split"] = "error",
+        cache: FrameCache | None = None,
         on_error: Literal["raise", "mask"] = "raise",
         options: Options = None,
         decoder_memory: int = DECODER_MEMORY,
@@ -123,7 +137,9 @@ class ContiguousWindowDataset(Dataset[Any]):
         )
         self.snapshot_id = index.snapshot_id
         self._recipe = Recipe(
-            decoded=DecodedColumns(index, decodes, masking=masking, decoder_memory=decoder_memory),
+            decoded=DecodedColumns(
+                index, decodes, masking=masking, cache=cache, decoder_memory=decoder_memory
+            ),
             windows=_windows(index, shape),
             output=output,
             frame_metadata=frame_metadata,
@@ -148,12 +164,13 @@ class ContiguousWindowDataset(Dataset[Any]):
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
         """Read several samples, decoding once what they share."""
+        indices = list(indices)
         numbers = [self._checked(index) for index in indices]
         if not numbers:
             return []
         in_order = numbers == list(range(self._next_index, self._next_index + len(numbers)))
         self._next_index = numbers[-1] + 1
-        batch = Batch(self._recipe, np.array(numbers), stacked=False)
+        batch = Batch(self._recipe, np.array(numbers), getattr(indices[0], "epoch", 0))
         for task in batch.tasks(self._recipe.decoded.engine.get(), in_order=in_order):
             task()
         samples: list[Any] = batch.result()

@@ -21,11 +21,13 @@ from paimon_video.table.cells import ByteRange
 
 _WORTH_PARKING = 12  # Packets that a fresh start would have to decode again.
 
+Outcome = Planes | DecodeError
+
 
 class Next(NamedTuple):
     """What the caller knows about its next request for the same video."""
 
-    follows: bool = False  # It goes on where this one ends.
+    follows: bool | None = None  # Whether it goes on where this one ends; None if unknown.
     overlap: int = 0  # It wants the last frames of this one again, this many.
 
 
@@ -47,12 +49,12 @@ class Engine:
     def __init__(self, videos: Videos, max_decoder_bytes: int) -> None:
         self.videos = videos
         self.pool = DecoderPool(max_decoder_bytes)
-        self.counts: Counter[str] = Counter()
+        self._counts: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     def pictures(
         self, where: ByteRange, frames: Sequence[int], options: Decode, after: Next
-    ) -> Iterator[tuple[int, Planes | DecodeError]]:
+    ) -> Iterator[tuple[int, Outcome]]:
         """Yield each of the sorted `frames` once, with its picture or why there is none."""
         left = set(frames)
         try:
@@ -144,12 +146,16 @@ class Engine:
 
     def count(self, **amounts: int) -> None:
         with self._lock:
-            self.counts.update(amounts)
+            self._counts.update(amounts)
+
+    def totals(self) -> Counter[str]:
+        with self._lock:
+            return self._counts.copy()
 
 
 def _is_worth_staying(table: PacketTable, last: int, after: Next) -> bool:
     """Whether to keep the decoder at `last`, at the price of its memory and a few packets."""
-    if last + 1 == len(table):
+    if last + 1 == len(table) or after.follows is False:
         return after.overlap > 0
     if after.overlap:
         return True

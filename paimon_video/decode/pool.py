@@ -1,6 +1,7 @@
 """The idle decoders of one process, bounded in bytes."""
 
 import threading
+import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Sequence
 
@@ -15,7 +16,7 @@ _REUSABLE = {"av1", "vp8", "vp9"}
 _CURSORS_PER_VIDEO = 256
 
 _CONTEXT_BYTES = 512 << 10
-_PICTURES_IN_A_DECODER = 10
+_PICTURES_IN_A_DECODER = 8
 
 
 def decoder_bytes(setup: CodecSetup, kept: int = 0) -> int:
@@ -30,13 +31,11 @@ class DecoderPool:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.bytes = 0
+        self.alive: weakref.WeakSet[Decoder] = weakref.WeakSet()  # Idle or lent.
         self._lock = threading.Lock()
         self._idle: OrderedDict[Cursor | Decoder, tuple[Hashable, int]] = OrderedDict()
         self._cursors: defaultdict[Hashable, list[Cursor]] = defaultdict(list)
         self._spares: defaultdict[Hashable, list[Decoder]] = defaultdict(list)
-
-    def __len__(self) -> int:
-        return len(self._idle)
 
     def lend(self, video: Video, backend: type[Decoder], frames: Sequence[int]) -> Cursor:
         """Return the cursor that is closest to `frames`, or a new one at their start."""
@@ -50,7 +49,9 @@ class DecoderPool:
             spare = self._spares.get((setup, backend), [None])[-1]
             if spare is not None:
                 self._remove(spare)
-        return Cursor(video, spare or backend(setup), frames[0])
+        decoder = spare or backend(setup)
+        self.alive.add(decoder)
+        return Cursor(video, decoder, frames[0])
 
     def park(self, cursor: Cursor) -> None:
         """Keep a cursor where it stands."""
@@ -72,9 +73,17 @@ class DecoderPool:
                 self._spares[key].append(cursor.decoder)
                 self._add(cursor.decoder, key, decoder_bytes(packets.setup))
 
+    def resize(self, max_bytes: int) -> None:
+        with self._lock:
+            self.max_bytes = max_bytes
+            self._shrink()
+
     def _add(self, item: Cursor | Decoder, key: Hashable, size: int) -> None:
         self._idle[item] = key, size
         self.bytes += size
+        self._shrink()
+
+    def _shrink(self) -> None:
         while self.bytes > self.max_bytes:
             self._remove(next(iter(self._idle)))
 

@@ -1,21 +1,24 @@
 """The videos that one process has opened: their bytes and their packet tables."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 
 from cachetools import LRUCache
 
 from paimon_video.errors import DecodeError
-from paimon_video.media.index import build_table
+from paimon_video.media.index import Build, build_table
 from paimon_video.media.packets import PacketTable
 from paimon_video.media.source import ByteSource
-from paimon_video.process import ProcessLocal
 from paimon_video.table.cells import ByteRange
 from paimon_video.table.files import Files
 
 _MAX_TABLE_BYTES = 256 << 20
 _REFUSAL_BYTES = 1024
+
+Remember = Callable[[ByteRange, Build], PacketTable]
 
 
 @dataclass(eq=False)
@@ -29,8 +32,9 @@ class Video:
 class Videos:
     """Opens each video once, however many threads ask for it at the same time."""
 
-    def __init__(self, files: ProcessLocal[Files]) -> None:
-        self._files = files.get()
+    def __init__(self, files: Files, remember: Remember = lambda where, build: build()) -> None:
+        self._files = files
+        self._remember = remember
         self._lock = threading.Lock()
         self._opening: dict[ByteRange, Future[None]] = {}
         # A str is the reason why a video cannot be read, which may have taken long to find.
@@ -64,7 +68,7 @@ class Videos:
             )
             video: Video | str
             try:
-                video = Video(source, build_table(source))
+                video = Video(source, build_table(source, partial(self._remember, where)))
             except DecodeError as error:
                 video = str(error)
             with self._lock:

@@ -41,11 +41,14 @@ class _Probe(NamedTuple):
 _probes: dict[CodecSetup, _Probe] = {}
 
 
+Build = Callable[[], PacketTable]
+
+
 def build_table(
-    source: ByteSource, remembered: Callable[[], PacketTable | None] = lambda: None
+    source: ByteSource, remember: Callable[[Build], PacketTable] = lambda build: build()
 ) -> PacketTable:
-    """Return the packet table. `remembered` is asked before any pass over the whole video."""
-    return _from_header(source) or remembered() or _from_demuxing(source) or survey(source)
+    """Return the packet table. A pass over the whole video goes through `remember`."""
+    return _from_header(source) or remember(lambda: _from_demuxing(source) or survey(source))
 
 
 def _from_header(source: ByteSource) -> PacketTable | None:

@@ -80,6 +80,7 @@ class PacketTable:
         self.frame_pts = compact(frame_pts)
         # One attribute, so that `reject_start` replaces both at once for other threads.
         self.starts = compact(starts), compact(start_frames)
+        self.start_frames_as_listed = self.starts[1]
         self.unreadable = frozenset(unreadable)
         self.lead_in = lead_in
         self.surveyed = surveyed
@@ -116,6 +117,15 @@ class PacketTable:
         starts, start_frames = self.starts
         at = bisect_right(start_frames.data, frame) - 1
         return starts.item(at), start_frames.item(at)
+
+    def gop_of(self, frame: int) -> range:
+        """Return the frames that share their start with `frame`; none if it does not exist."""
+        if not 0 <= frame < len(self):
+            return range(0)
+        start_frames = self.starts[1]
+        after = bisect_right(start_frames.data, frame)
+        stop = start_frames.item(after) if after < len(start_frames) else len(self)
+        return range(start_frames.item(after - 1), stop)
 
     def stop_of(self, frame: int) -> int:
         """Return the packet after the last one that `frame` needs."""

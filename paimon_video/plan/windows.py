@@ -33,10 +33,10 @@ class Windows:
         last_whole = (lengths - 1 - max(high, 0)) // self._stride
         self._whole = np.maximum(last_whole + 1 - self._first_whole, 0)
         self.counts: Int64s = self._whole if shape.boundary == "drop" else self._scheduled
-        self._ends = np.cumsum(self.counts)
+        self.ends = np.cumsum(self.counts)
 
     def __len__(self) -> int:
-        return int(self._ends[-1])
+        return int(self.ends[-1])
 
     def first_incomplete(self) -> int | None:
         """Return the position of the first anchor whose window passes an end of its sequence."""
@@ -46,8 +46,8 @@ class Windows:
         return None
 
     def anchors(self, indices: Int64s) -> Anchors:
-        sequences = np.searchsorted(self._ends, indices, side="right")
-        nth = indices - self._ends[sequences] + self.counts[sequences]
+        sequences = np.searchsorted(self.ends, indices, side="right")
+        nth = indices - self.ends[sequences] + self.counts[sequences]
         dropped = self._first_whole if self.shape.boundary == "drop" else 0
         return Anchors(sequences, (nth + dropped) * self._stride)
 

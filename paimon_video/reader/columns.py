@@ -1,14 +1,17 @@
 """The decoded columns of one pinned snapshot, and each process's means to decode them."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
 from paimon_video import checks
+from paimon_video.cache.session import CacheSession
+from paimon_video.cache.store import FrameCache
 from paimon_video.decode.backend import decoder_class
-from paimon_video.decode.engine import Engine, Next
+from paimon_video.decode.engine import Engine, Next, Outcome
 from paimon_video.decode.videos import Videos
 from paimon_video.errors import ArgumentError, ArgumentTypeError, DecodeError
 from paimon_video.options import Decode
@@ -43,21 +46,45 @@ def decode_options(
     return result
 
 
+def _new_videos(index: FrameIndex, cache: ProcessLocal[CacheSession] | None) -> Videos:
+    return Videos(index.files.get(), cache.get().table) if cache else Videos(index.files.get())
+
+
 def _new_engine(videos: ProcessLocal[Videos], decoder_memory: int) -> Engine:
     return Engine(videos.get(), decoder_memory)
 
 
 class DecodedColumns:
     def __init__(
-        self, index: FrameIndex, options: dict[str, Decode], *, masking: bool, decoder_memory: int
+        self,
+        index: FrameIndex,
+        options: dict[str, Decode],
+        *,
+        masking: bool,
+        cache: FrameCache | None,
+        decoder_memory: int,
     ) -> None:
         self.index = index
         self.options = options
         self.masking = masking
-        self.videos = ProcessLocal(partial(Videos, index.files))
+        self._cache = None
+        if cache is not None:
+            if not isinstance(cache, FrameCache):
+                raise ArgumentTypeError(f"cache must be a FrameCache, not {cache!r}.")
+            self._cache = ProcessLocal(partial(CacheSession, cache, index, options, time.time_ns()))
+        self.videos = ProcessLocal(partial(_new_videos, index, self._cache))
         self.engine = ProcessLocal(partial(_new_engine, self.videos, decoder_memory))
         self._logged: dict[tuple[str, int], str] = {}
         self._usual_types: dict[str, PictureType] = {}
+
+    def pictures(
+        self, engine: Engine, column: str, video: int, frames: Sequence[int], after: Next
+    ) -> Iterator[tuple[int, Outcome]]:
+        """Yield each of the sorted `frames` once, from the cache if it has them."""
+        if self._cache is not None:
+            return self._cache.get().pictures(engine, column, video, frames, after)
+        where = self.index.cells[column].videos[video]
+        return engine.pictures(where, frames, self.options[column], after)
 
     def log_once(self, column: str, video: int, problem: str) -> None:
         if self._logged.setdefault((column, video), problem) is problem:

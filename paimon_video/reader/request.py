@@ -2,21 +2,30 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paimon_video.decode.engine import Engine, Next, runs
+from paimon_video.decode.engine import Engine, Next, Outcome, runs
 from paimon_video.errors import ArgumentError, DataError, DecodeError, StorageError
 from paimon_video.reader.columns import DecodedColumns
-from paimon_video.reader.sink import Form, MismatchError, Sink
+from paimon_video.reader.sink import Allocate, Form, MismatchError, Sink
 from paimon_video.table.cells import NULL
 
 Task = Callable[[], None]
 Slots = list[tuple[int, int]]
+
+
+class Holder(Protocol):
+    """Keeps the pictures of one video from batch to batch."""
+
+    def pictures(self, wanted: Mapping[int, int]) -> Iterator[tuple[int, Outcome]]: ...
+
+
+Holders = Sequence[Mapping[tuple[str, int], Holder]]  # For each sample, by column and video.
 
 
 class Padding(NamedTuple):
@@ -36,11 +45,12 @@ class FrameRequest:
         positions: NDArray[np.int64],
         form: Form,
         padding: Padding | None = None,
+        allocate: Allocate | None = None,
     ) -> None:
         self._columns, self._column, self._form = columns, column, form
         self._positions, self._padding = positions, padding
         self._sources = columns.index.cells[column].videos
-        self._sink = Sink(len(positions), positions.shape[1], form)
+        self._sink = Sink(len(positions), positions.shape[1], form, allocate)
         self._videos, frames = columns.index.locate(column, positions)
         read = np.ones(positions.shape, bool) if padding is None else ~padding.where
         self._nulls = read & (self._videos == NULL)
@@ -48,31 +58,41 @@ class FrameRequest:
         self.frame_numbers = np.where(self._read, frames, -1)
         self.is_bad = self._nulls.copy()
 
-        self._slots: defaultdict[int, defaultdict[int, Slots]] = defaultdict(
-            lambda: defaultdict(list)
-        )
-        samples, steps = np.nonzero(self._read)
-        places = zip(samples.tolist(), steps.tolist(), strict=True)
-        wanted = zip(self._videos[self._read].tolist(), frames[self._read].tolist(), strict=True)
-        for (video, frame), place in zip(wanted, places, strict=True):
-            self._slots[video][frame].append(place)
-
-    def tasks(self, engine: Engine, after: Next, pieces: int = 1) -> Iterator[Task]:
+    def tasks(
+        self, engine: Engine, after: Next, pieces: int = 1, holders: Holders | None = None
+    ) -> Iterator[Task]:
         """Yield a task for each video; several where one holds more than 1/`pieces` of the work."""
-        most = -(-sum(map(len, self._slots.values())) // pieces)
-        for video, slots in self._slots.items():
-            frames = sorted(slots)
-            opened = engine.videos.if_open(self._sources[video]) if len(frames) > most else None
-            if opened and frames[0] >= 0 and frames[-1] < len(opened.table):
-                *whole, frames = _join(runs(opened.table, frames), most)
-                yield from (partial(self._decode, engine, video, part, after) for part in whole)
-            yield partial(self._decode, engine, video, frames, after)
+        groups: defaultdict[tuple[int, Holder | None], defaultdict[int, Slots]]
+        groups = defaultdict(lambda: defaultdict(list))
+        videos, frames = self._videos[self._read].tolist(), self.frame_numbers[self._read].tolist()
+        for video, frame, slot in zip(videos, frames, _slots_of(self._read), strict=True):
+            holder = holders[slot[0]][self._column, video] if holders else None
+            groups[video, holder][frame].append(slot)
+        engine.count(frames_delivered=len(frames))
 
-    def _decode(self, engine: Engine, video: int, frames: list[int], after: Next) -> None:
-        slots, options = self._slots[video], self._columns.options[self._column]
-        frame = frames[0]
+        most = -(-sum(map(len, groups.values())) // pieces)
+        read = partial(self._columns.pictures, engine, self._column)
+        for (video, holder), slots in groups.items():
+            if holder:
+                uses = {frame: len(places) for frame, places in slots.items()}
+                yield partial(self._scatter, video, slots, partial(holder.pictures, uses))
+                continue
+            parts = [sorted(slots)]
+            opened = engine.videos.if_open(self._sources[video]) if len(slots) > most else None
+            if opened and parts[0][0] >= 0 and parts[0][-1] < len(opened.table):
+                parts = _join(runs(opened.table, parts[0]), most)
+            for part in parts:
+                yield partial(self._scatter, video, slots, partial(read, video, part, after))
+
+    def _scatter(
+        self,
+        video: int,
+        slots: Mapping[int, Slots],
+        pictures: Callable[[], Iterator[tuple[int, Outcome]]],
+    ) -> None:
+        frame = min(slots)
         try:
-            for frame, picture in engine.pictures(self._sources[video], frames, options, after):
+            for frame, picture in pictures():
                 if isinstance(picture, DecodeError):
                     self._fail(video, slots[frame], f"frame {frame} of its video: {picture}")
                 else:
@@ -137,7 +157,7 @@ class FrameRequest:
     def seconds(self) -> NDArray[np.float64]:
         """Return each frame's timestamp in its video; NaN where there is no frame."""
         seconds = np.full(self._read.shape, np.nan)
-        for video in self._slots:
+        for video in set(self._videos[self._read].tolist()):
             here = self._read & (self._videos == video) & ~self.is_bad
             if here.any():
                 table = self._columns.videos.get().open(self._sources[video]).table

@@ -1,7 +1,7 @@
 """Where the pictures of one column of one batch land."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +14,12 @@ from paimon_video.decode.planes import Planes
 Form = Literal["lists", "tensors", "batch"]
 
 PictureType = tuple[tuple[int, ...], np.dtype[Any]]
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], torch.Tensor]
+
+
+def fresh_tensor(shape: tuple[int, ...], dtype: np.dtype[Any]) -> torch.Tensor:
+    # NumPy, unlike torch, asks for huge pages, which makes a large batch twice as fast to fill.
+    return torch.from_numpy(np.empty(shape, dtype))
 
 
 def type_of(picture: Planes) -> PictureType:
@@ -27,13 +33,14 @@ class MismatchError(Exception):
 class Sink:
     """Allocates once the first picture shows its size. Threads may fill different slots."""
 
-    def __init__(self, samples: int, length: int, form: Form) -> None:
+    def __init__(self, samples: int, length: int, form: Form, allocate: Allocate | None) -> None:
+        self._allocate_batch = allocate
         self._length = length
         self._form = form
         self._lock = threading.Lock()
         self._types: list[PictureType | None] = [None] * samples
         self._windows: list[Sequence[NDArray[Any]] | NDArray[Any]] = [()] * samples
-        self._batch: NDArray[Any] | None = None
+        self._batch: torch.Tensor | None = None
 
     def put(self, picture: Planes, slots: list[tuple[int, int]]) -> None:
         kind = type_of(picture)
@@ -56,11 +63,11 @@ class Sink:
         return out
 
     def _allocate(self, sample: int, kind: PictureType) -> None:
-        # NumPy, unlike torch, asks for huge pages, which makes a fresh batch twice as fast to fill.
         shape, dtype = kind
         if self._form == "batch":
-            self._batch = np.empty((len(self._types), self._length, *shape), dtype)
-            self._windows = list(self._batch)
+            allocate = self._allocate_batch or fresh_tensor
+            self._batch = allocate((len(self._types), self._length, *shape), dtype)
+            self._windows = list(self._batch.numpy())
             self._types = [kind] * len(self._types)
             return
         if self._form == "tensors":
@@ -72,7 +79,7 @@ class Sink:
     def tensors(self) -> Any:
         """Return the batch's tensor, or for each sample a tensor or a list of them."""
         if self._form == "batch":
-            return torch.from_numpy(self._batch)
+            return self._batch
         if self._form == "tensors":
             return [torch.from_numpy(window) for window in self._windows]
         return [

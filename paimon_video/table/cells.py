@@ -34,6 +34,17 @@ class VideoCells(NamedTuple):
     rows: Int64s
     ids: Int64s
     frames: Int64s
+    row_count: int
+
+    def frames_within(self, video: int, wanted: range) -> list[int]:
+        """Return the frames of `video` in `wanted` that some row shows."""
+        frames: set[int] = set()
+        for run in np.flatnonzero(self.ids == video).tolist():
+            end = self.rows[run + 1] if run + 1 < len(self.rows) else self.row_count
+            first = int(self.frames[run])
+            stop = first + int(end - self.rows[run])
+            frames.update(range(max(first, wanted.start), min(stop, wanted.stop)))
+        return sorted(frames)
 
     def lookup(self, rows: Int64s) -> tuple[Int64s, Int64s]:
         """Return each row's video id, or NULL, and its frame number."""
@@ -78,4 +89,5 @@ class VideoCellsBuilder:
         return self._ids[head]
 
     def build(self) -> VideoCells:
-        return VideoCells(self._videos, *np.concatenate(self._runs, axis=1))
+        rows, ids, frames = np.concatenate(self._runs, axis=1)
+        return VideoCells(self._videos, rows, ids, frames, self._rows)

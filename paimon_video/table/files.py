@@ -1,5 +1,6 @@
 """Ranged reads from a table's storage, through a bounded set of open files."""
 
+import os
 import pickle
 import threading
 from collections import OrderedDict
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pypaimon.common.file_io import pread, supports_pread
+from pypaimon.filesystem.local_file_io import LocalFileIO
 
 from paimon_video.errors import NotFoundError, StorageError
 from paimon_video.table.location import storage_errors
@@ -30,6 +32,20 @@ class Files:
         self._max_open = max_open
         self._open: OrderedDict[str, _OpenFile] = OrderedDict()
         self._lock = threading.Lock()
+        self._versions: dict[str, tuple[Any, ...]] = {}
+        self.requests = self.bytes_read = 0
+
+    def version(self, uri: str) -> tuple[Any, ...]:
+        """Return what changes when the file is rewritten, as this process first saw it."""
+        if uri not in self._versions:
+            with storage_errors(f"Cannot read {uri}"):
+                status = self.file_io.get_file_status(uri)
+                version: tuple[Any, ...] = status.size, str(status.mtime)
+                if isinstance(self.file_io, LocalFileIO):  # A copy can keep size and mtime.
+                    local = os.stat(status.path)
+                    version += local.st_ino, local.st_ctime_ns
+            self._versions.setdefault(uri, version)
+        return self._versions[uri]
 
     def size(self, uri: str) -> int:
         with storage_errors(f"Cannot read {uri}"):
@@ -59,6 +75,8 @@ class Files:
         finally:
             with self._lock:
                 file.users -= 1
+                self.requests += 1
+                self.bytes_read += length
                 self._close_surplus()
 
     def _borrow(self, uri: str) -> _OpenFile:

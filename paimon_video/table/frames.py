@@ -40,7 +40,7 @@ class FrameIndex:
             raise DataError(
                 f"The catalog masks {masked} of {self.name}, so its rows cannot be put in order."
             )
-        self.snapshot_id = scan.snapshot_id
+        self.snapshot_id, self.snapshot_token = scan.snapshot_id, scan.snapshot_token
         self.schema = scan.schema
         self.files = ProcessLocal(partial(Files, pickle.dumps(scan.table.file_io), max_open_files))
         self._paimon_types = {field.name: field.type for field in scan.table.fields}

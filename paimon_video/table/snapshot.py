@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from pypaimon.read.push_down_utils import predicate_field_names
 from pypaimon.schema.data_types import PyarrowFieldParser
+from pypaimon.snapshot.time_travel_util import TimeTravelUtil
 from pypaimon.utils.range import Range
 
 from paimon_video.table.location import storage_errors
@@ -26,6 +27,7 @@ class PinnedScan:
             self.table = query.table.copy_without_time_travel({"blob-as-descriptor": "true"})
             plan = self._builder(self._columns).new_scan().plan()
             self.snapshot_id: int | None = plan.snapshot_id
+            self.snapshot_token = self._token()
             self._splits = self._narrowed(plan) or plan.splits()
         schema = PyarrowFieldParser.from_paimon_schema(self.table.fields)
         self.schema = pa.schema([schema.field(name) for name in columns])
@@ -39,6 +41,16 @@ class PinnedScan:
     def batches(self) -> Iterator[pa.RecordBatch]:
         with storage_errors(self._doing):
             yield from self._read(self._columns, self._splits)
+
+    def _token(self) -> str | None:
+        """Return a name that no other snapshot of any table has."""
+        if self.snapshot_id is None:
+            return None
+        snapshots = self.table.snapshot_manager()
+        snapshot = TimeTravelUtil.try_travel_to_snapshot(  # A tag outlives its snapshot's file.
+            self.table.options.options, self.table.tag_manager(), snapshots
+        )
+        return str((snapshot or snapshots.get_snapshot_by_id(self.snapshot_id)).delta_manifest_list)
 
     def _builder(self, columns: list[str]) -> Any:
         builder = self.table.new_read_builder()

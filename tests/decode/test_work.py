@@ -17,7 +17,7 @@ def engine_of(dataset):
 
 
 def decoded(dataset):
-    return engine_of(dataset).counts["frames_decoded"]
+    return engine_of(dataset).totals()["frames_decoded"]
 
 
 @pytest.fixture(scope="module")

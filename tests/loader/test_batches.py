@@ -8,6 +8,7 @@ import torch
 
 import paimon_video as pv
 from tests.support import clips, tables
+from tests.support.tables import keys_in
 from tests.support.truth import assert_frames
 
 PATHS = [clips.clip(name) for name in ("h264_open_gop.mp4", "av1_gop2.mp4", "hevc_radl.mp4")]
@@ -24,15 +25,7 @@ def windows(table, **arguments):
     return pv.ContiguousWindowDataset(table, **{"window_size": 3, "stride": 2, **arguments})
 
 
-def order(loader):
-    return [
-        key
-        for batch in loader
-        for key in zip(batch["episode_index"].tolist(), batch["frame_index"].tolist(), strict=True)
-    ]
-
-
-@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("shuffle", [False, True, "local"])
 @pytest.mark.parametrize("threads", [1, 4])
 def test_every_sample_once_with_the_right_frames(table, backend, shuffle, threads):
     dataset = windows(table, decode=pv.Decode(backend=backend), frame_metadata=True)
@@ -42,24 +35,24 @@ def test_every_sample_once_with_the_right_frames(table, backend, shuffle, thread
     for batch in batches:
         assert batch["task"] == [["pick"] * 3] * len(batch["video"])
         assert batch["video"].is_contiguous() and batch["action"].dtype == torch.float32
-        for n, (episode, first) in enumerate(order([batch])):
+        for n, (episode, first) in enumerate(keys_in([batch])):
             assert_frames(batch["video"][n], PATHS[episode], range(first, first + 3))
             assert batch["action"][n, :, 0].tolist() == [2 * first, 2 * first + 2, 2 * first + 4]
             assert batch["video_frame_index"][n].tolist() == [first, first + 1, first + 2]
     everything = [(episode, first) for episode in range(3) for first in range(0, 58, 2)]
-    assert sorted(order(batches)) == everything
-    assert (order(batches) == everything) != bool(shuffle)
+    assert sorted(keys_in(batches)) == everything
+    assert (keys_in(batches) == everything) != bool(shuffle)
 
 
 def test_order_depends_on_seed_and_epoch_alone(table):
     dataset = windows(table, columns="action")
     loader = pv.WindowLoader(dataset, 8, shuffle=True, seed=1, threads=1)
-    first, second = order(loader), order(loader)
+    first, second = keys_in(loader), keys_in(loader)
     assert first != second
     other = pv.WindowLoader(dataset, 8, shuffle=True, seed=1, threads=3)
     other.set_epoch(1)
-    assert order(other) == second
-    assert order(pv.WindowLoader(dataset, 8, shuffle=True, seed=2)) != first
+    assert keys_in(other) == second
+    assert keys_in(pv.WindowLoader(dataset, 8, shuffle=True, seed=2)) != first
 
 
 def test_drop_last(table):
@@ -132,3 +125,45 @@ def test_no_thread_is_left_behind(table, leave, expected):
         signal.signal(signal.SIGINT, previous)
     assert isinstance(caught, expected)
     assert set(threading.enumerate()) <= before
+
+
+def test_batches_that_are_kept_are_never_reused(table):
+    dataset = windows(table, columns="video", decode=pv.Decode(size=(256, 256)))
+    kept = []
+    for number, batch in enumerate(pv.WindowLoader(dataset, 4)):
+        if number % 3 == 0:  # Only a view survives, and only of some.
+            kept.append((batch["video"][1].numpy(), batch["video"][1].clone()))
+    assert all(np.array_equal(view, copy) for view, copy in kept)
+
+
+def test_stats(table):
+    loader = pv.WindowLoader(windows(table, stride=3), 8, threads=1)
+    list(loader)
+    stats = loader.stats(reset=True)
+    assert (stats["samples"], stats["batches"], stats["frames_delivered"]) == (60, 8, 180)
+    assert 1 <= stats["decoded_per_delivered"] == stats["frames_decoded"] / 180 < 1.1
+    packets = sum(size for path in PATHS for _, size, _ in tables.packet_ranges(path))
+    assert stats["bytes_read"] >= packets and stats["read_requests"] >= 3
+    assert 0 < stats["wait_seconds"] <= stats["seconds"]
+    assert stats["samples_per_second"] == pytest.approx(60 / stats["seconds"])
+    assert loader.stats()["samples"] == loader.stats()["bytes_read"] == 0
+
+
+def test_batches_arrive_on_the_device(table):
+    batch = next(iter(pv.WindowLoader(windows(table), 4, device="meta")))
+    assert batch["video"].is_meta and batch["frame_index"].is_meta and batch["task"][0][0] == "pick"
+    with pytest.raises(pv.PaimonVideoError, match="no torch device"):
+        pv.WindowLoader(windows(table), 4, device="gpu")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_cuda_without_a_gpu_is_refused(table):
+    with pytest.raises(pv.PaimonVideoError, match="no CUDA GPU"):
+        pv.WindowLoader(windows(table), 4, device="cuda")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_batches_on_cuda_equal_those_on_the_cpu(table):
+    loaders = (pv.WindowLoader(windows(table), 4, device=device) for device in ("cuda", None))
+    for there, here in zip(*loaders, strict=True):
+        assert there["video"].is_cuda and torch.equal(there["video"].cpu(), here["video"])

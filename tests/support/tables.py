@@ -52,3 +52,20 @@ def packet_ranges(path):
     """Return (position, size, pts) of each packet, in decode order."""
     with av.open(str(path)) as container:
         return [(p.pos, p.size, p.pts) for p in container.demux(video=0) if p.size]
+
+
+def repeated(folder, path, episodes, frames):
+    """Return a table of `episodes` separate copies of a video."""
+    copies = [folder / f"{number}{path.suffix}" for number in range(episodes)]
+    for copy in copies:
+        copy.write_bytes(path.read_bytes())
+    rows = {"step": range(frames)}
+    return imported(folder, *(pv.Episode({"video": copy}, rows, 0) for copy in copies))
+
+
+def keys_in(batches):
+    return [
+        key
+        for batch in batches
+        for key in zip(batch["episode_index"].tolist(), batch["frame_index"].tolist(), strict=True)
+    ]

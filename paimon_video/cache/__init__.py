@@ -1,0 +1,1 @@
+"""Decoded frames and packet tables on local disk."""

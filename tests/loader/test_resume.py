@@ -1,0 +1,162 @@
+import ast
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from torch.utils.data import DataLoader
+
+import paimon_video as pv
+from tests.support import clips, tables
+from tests.support.tables import keys_in
+
+SHUFFLES = [False, True, "local"]
+CLIP = clips.clip("av1_gop2.mp4")
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    return tables.repeated(tmp_path_factory.mktemp("resume"), CLIP, 5, 22)
+
+
+def loader_of(source, shuffle=True, window_size=2, batch_size=4, **arguments):
+    dataset = tables.single_frames(source, window_size=window_size, output="tensors")
+    return pv.WindowLoader(dataset, batch_size, shuffle=shuffle, memory=400_000, **arguments)
+
+
+def saved(loader):
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+@pytest.mark.parametrize("shuffle", SHUFFLES)
+def test_resume_gives_exactly_the_remaining_batches(table, shuffle):
+    whole = loader_of(table, shuffle, seed=5, threads=1)
+    epochs = [keys_in(whole) for _ in range(3)]
+    first = loader_of(table, shuffle, seed=5, threads=3)
+    keys_in(first)
+    assert keys_in(itertools.islice(first, 24)) == epochs[1][:96]
+    state = saved(first)
+    assert len(json.dumps(state)) < 600 and state["version"] == 1
+
+    resumed = loader_of(table, shuffle)
+    resumed.load_state_dict(state)
+    resumed.set_epoch(1)
+    assert saved(resumed) == state
+    assert keys_in(resumed) == epochs[1][96:]
+    assert resumed.stats()["frames_decoded"] <= 3 * len(epochs[1][96:])
+    assert keys_in(resumed) == epochs[2]
+
+
+def test_state_between_epochs_and_after_the_last_batch(table):
+    loader, other = loader_of(table), loader_of(table)
+    states = [saved(loader) for _ in loader]
+    other.load_state_dict(saved(loader))
+    second = keys_in(loader)
+    assert keys_in(other) == second
+    other.load_state_dict(states[-1])
+    assert keys_in(other) == [] and keys_in(other) == second
+
+
+def test_a_pass_left_early_is_followed_by_a_new_epoch(table):
+    loader, other = loader_of(table), loader_of(table)
+    next(iter(loader))
+    other.set_epoch(1)
+    assert keys_in(loader) == keys_in(other)
+
+
+@pytest.mark.parametrize("shuffle", SHUFFLES)
+def test_one_ranks_state_resumes_another_world_size(table, shuffle):
+    seen, state = Counter(), None
+    for world_size, batch_size, steps in [(3, 4, 2), (2, 5, 3), (4, 3, None)]:
+        lengths = set()
+        for rank in range(world_size):
+            loader = loader_of(table, shuffle, 2, batch_size, rank=rank, world_size=world_size)
+            if state:
+                loader.load_state_dict(state)
+            batches = list(itertools.islice(loader, steps))
+            seen.update(keys_in(batches))
+            lengths.add(len(batches))
+        state = saved(loader)
+        assert len(lengths) == 1
+    assert len(seen) == 105 and seen.total() == 106
+
+
+def test_a_state_for_something_else_is_refused(tmp_path):
+    table = tables.imported(tmp_path, CLIP)
+    tables.imported(tmp_path, CLIP)
+    state = saved(loader_of(table))
+    others = {
+        r"snapshot_id=2": loader_of(table.scan(snapshot_id=1)),
+        r"window_size=2, not 3": loader_of(table, window_size=3),
+        r"other rows": loader_of(table.scan().where("episode_index = 0")),
+        r"shuffle=True": loader_of(table, "local"),
+    }
+    table.raw_table.rollback_to(1)
+    others["rolled back"] = loader_of(tables.imported(tmp_path, CLIP))
+    for message, loader in others.items():
+        with pytest.raises(pv.PaimonVideoError, match=message):
+            loader.load_state_dict(state)
+
+
+def test_a_tag_resumes_the_snapshot_that_it_names(tmp_path):
+    table = tables.imported(tmp_path, CLIP)
+    loader = loader_of(table)
+    next(iter(loader))
+    table.raw_table.create_tag("run")
+    tables.imported(tmp_path, CLIP)
+    (tmp_path / "default.db/t/snapshot/snapshot-1").unlink()
+    resumed = loader_of(table.scan(tag_name="run"))
+    resumed.load_state_dict(saved(loader))
+    assert len(keys_in(resumed)) == 55
+
+
+@pytest.mark.parametrize(
+    "change", [{"version": 2}, {"epoch": -1}, {"stages": [{}]}, {"stages": None}, {"windows": 3}]
+)
+def test_a_damaged_state_is_refused(table, change):
+    loader = loader_of(table)
+    with pytest.raises(pv.PaimonVideoError):
+        loader.load_state_dict({**saved(loader), **change})
+
+
+def test_bad_ranks(table):
+    for ranks in ({"world_size": 2}, {"rank": 2, "world_size": 2}, {"rank": 1}):
+        with pytest.raises(pv.PaimonVideoError, match="rank"):
+            loader_of(table, **ranks)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("shuffle", [True, "local"])
+def test_sampler_gives_a_dataloader_the_same_batches(table, shuffle):
+    ranks = {"rank": 1, "world_size": 2, "drop_last": True}
+    ours = loader_of(table, shuffle, **ranks)
+    sampler = pv.WindowSampler(ours.dataset, 4, shuffle=shuffle, memory=400_000, **ranks)
+    theirs = DataLoader(ours.dataset, batch_sampler=sampler, num_workers=2, persistent_workers=True)
+    assert len(theirs) == len(ours) == 13
+    assert [keys_in(theirs) for _ in range(2)] == [keys_in(ours) for _ in range(2)]
+    sampler.set_epoch(7)
+    ours.set_epoch(7)
+    assert keys_in(theirs) == keys_in(ours)
+
+
+def test_the_torchrun_example_stops_and_resumes_on_another_world_size(table, tmp_path):
+    def torchrun(processes, *arguments):
+        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        command += [Path(__file__).parents[2] / "examples/distributed.py"]
+        command += [table.raw_table.table_path, tmp_path / "checkpoint.pt", *arguments]
+        loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+        output = subprocess.check_output(command, text=True, env=os.environ | loopback, timeout=300)
+        return re.findall(r"rank (\d) epoch (\d) loss \S+ on (.*)", output)
+
+    before = torchrun(2, "--steps=10")
+    assert Counter(rank for rank, _, _ in before) == {"0": 10, "1": 10}
+    seen = {"0": Counter(), "1": Counter()}
+    for _, epoch, keys in before + torchrun(1):
+        seen[epoch].update(map(tuple, ast.literal_eval(keys)))
+    assert [(len(keys), keys.total()) for keys in seen.values()] == [(105, 106), (105, 105)]
