@@ -9,7 +9,12 @@ import paimon_video as pv
 from benchmarks import footage, measure, peers
 
 BATCH, BATCHES, WINDOW = 8, 12, 16
+FRAMES = footage.CLIP_VIDEOS * footage.CLIP_FRAMES
 PER_VIDEO = footage.CLIP_FRAMES // WINDOW
+
+
+def indices_of(batch: dict[str, Any]) -> list[int]:
+    return (batch["episode_index"] * PER_VIDEO + batch["frame_index"] // WINDOW).tolist()
 
 
 def windows_of(indices: list[int]) -> peers.Windows:
@@ -35,11 +40,26 @@ def run(scratch: Path) -> None:
         loader.set_epoch(0)
         return itertools.islice(loader, BATCHES)
 
-    keys = (b["episode_index"] * PER_VIDEO + b["frame_index"] // WINDOW for b in uniform())
-    batches, first = [indices.tolist() for indices in keys], next(uniform())["video"]
-    readers = {"torchcodec": by_index(lambda: peers.from_files(paths, peers.torchcodec_frames))}
+    batches, first = list(map(indices_of, uniform())), next(uniform())["video"]
+    cells = peers.descriptors(table, "video")
+    readers = {
+        "torchcodec": by_index(lambda: peers.from_files(paths, peers.torchcodec_frames)),
+        "decord": by_index(lambda: peers.from_files(paths, peers.decord_frames)),
+        "pypaimon": by_index(
+            lambda: peers.from_collator(table, "video", cells, peers.torchcodec_frames)
+        ),
+    }
     runs = measure.peer_runs(readers, batches, lambda b, who: measure.assert_equal(first, b, who))
+    local = pv.WindowLoader(dataset, BATCH, shuffle="local", memory=FRAMES * 3 * 360 * 640 // 10)
+    mixed = next(iter(local))
+    measure.assert_equal(mixed["video"], readers["torchcodec"]()(indices_of(mixed)), "torchcodec")
+    local.stats(reset=True)
     runs["ours, uniform"] = lambda: measure.consume(uniform(), BATCH * BATCHES)
+    runs["ours, local shuffle"] = measure.whole_epoch(local)
     rates = measure.rates(runs)
-    ours = rates["ours, uniform"]
-    measure.report("uniform, against torchcodec", ours / measure.best(rates, "torchcodec"), 1.1)
+    measure.save("clips", rates)
+    torchcodec, best = measure.best(rates, "torchcodec"), measure.best(rates, *readers)
+    measure.report("uniform, against torchcodec", rates["ours, uniform"] / torchcodec, 1.1)
+    measure.report("local shuffle, against the best peer", rates["ours, local shuffle"] / best, 4)
+    measure.report_waste(local, FRAMES)
+    measure.beside_a_training_step(runs, rates)

@@ -1,5 +1,7 @@
 """Timing, and the ways to run a peer on all cores."""
 
+import contextlib
+import json
 import os
 import statistics
 import threading
@@ -12,8 +14,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from benchmarks.footage import CACHE
+
 CORES = len(os.sched_getaffinity(0))
 ROUNDS = 5
+WAYS = "workers", "threads"
 
 Indices = list[int]
 ReadBatch = Callable[[Indices], Any]
@@ -32,6 +37,49 @@ def rates(runs: dict[str, Run], rounds: int = ROUNDS) -> dict[str, float]:
         low, middle, high = min(values[1:]), statistics.median(values[1:]), max(values[1:])
         print(f"  {name:<52}{middle:9.1f}/s  ({low:.1f} to {high:.1f})", flush=True)
     return {name: statistics.median(values[1:]) for name, values in measured.items()}
+
+
+def save(name: str, measured: dict[str, float]) -> None:
+    """Keep a run's figures for the chart."""
+    (CACHE / f"{name}.json").write_text(json.dumps(measured))
+
+
+@contextlib.contextmanager
+def gil_held_half_the_time() -> Iterator[None]:
+    """Stand in for a training step: 10 ms of Python, then 10 ms of waiting for a GPU."""
+    done = threading.Event()
+
+    def train() -> None:
+        while not done.wait(0.01):
+            until = time.perf_counter() + 0.01
+            while time.perf_counter() < until:
+                pass
+
+    thread = threading.Thread(target=train)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def beside_a_training_step(runs: dict[str, Run], measured: dict[str, float]) -> None:
+    """Measure ours again, and the best peer in threads and the best in workers."""
+    peers = [max((n for n in runs if n.endswith(way)), key=measured.get) for way in WAYS]
+    print("  Beside a training step that holds the GIL half the time:")
+    with gil_held_half_the_time():
+        rates({n: run for n, run in runs.items() if n in peers or n.startswith("ours")}, rounds=1)
+
+
+def whole_epoch(loader: Any) -> Run:
+    return lambda: consume(loader, len(loader.dataset))
+
+
+def report_waste(loader: Any, distinct_frames: int) -> None:
+    stats = loader.stats()
+    waste = stats["frames_decoded"] / (stats["samples"] / len(loader.dataset)) / distinct_frames
+    print(f"  => local shuffle decodes each frame {waste:.2f} times an epoch (target 1.3 at most)")
 
 
 def best(measured: dict[str, float], *prefixes: str) -> float:
@@ -96,7 +144,7 @@ def peer_runs(
 ) -> dict[str, Run]:
     """Return a run for each peer in threads and in workers, once its first batch is checked."""
     samples, runs = sum(map(len, batches)), {}
-    for way, parallel in {"workers": in_workers, "threads": in_threads}.items():
+    for way, parallel in zip(WAYS, (in_workers, in_threads), strict=True):
         for name, make in peers.items():
             start = parallel(make, batches)
             results = start()

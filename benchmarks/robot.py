@@ -13,6 +13,8 @@ import paimon_video as pv
 from benchmarks import footage, measure, peers
 
 BATCH, BATCHES = 32, 12
+FRAMES = footage.ROBOT_EPISODES * footage.ROBOT_FRAMES * len(footage.CAMERAS)
+DECODED_BYTES = FRAMES * 3 * 480 * 640
 OFFSETS = {"top": [-1, 0], "wrist": [-1, 0], "action": list(range(50))}
 
 
@@ -20,6 +22,10 @@ def dataset(table: Any, **arguments: Any) -> pv.ContiguousWindowDataset:
     return pv.ContiguousWindowDataset(
         table, columns=list(OFFSETS), frame_offsets=OFFSETS, boundary="pad", **arguments
     )
+
+
+def indices_of(batch: dict[str, Any]) -> list[int]:
+    return (batch["episode_index"] * footage.ROBOT_FRAMES + batch["frame_index"]).tolist()
 
 
 def windows_of(indices: list[int]) -> peers.Windows:
@@ -77,12 +83,11 @@ def run(scratch: Path) -> None:
         loader.set_epoch(0)
         return itertools.islice(loader, BATCHES)
 
-    keys = (b["episode_index"] * footage.ROBOT_FRAMES + b["frame_index"] for b in uniform())
-    batches, first = [indices.tolist() for indices in keys], next(uniform())
+    batches, first = list(map(indices_of, uniform())), next(uniform())
 
-    def check(batch: dict[str, torch.Tensor], who: str) -> None:
+    def check(batch: dict[str, torch.Tensor], who: str, ours: dict[str, Any] = first) -> None:
         for column in OFFSETS:
-            measure.assert_equal(first[column], batch[column], who)
+            measure.assert_equal(ours[column], batch[column], who)
 
     readers = {
         "pypaimon with PyAV": pypaimon_reader(table, peers.pyav_frames),
@@ -92,7 +97,23 @@ def run(scratch: Path) -> None:
     bare = measure.in_threads(bare_loop(episodes), batches)
     runs["bare loop"] = lambda: measure.consume(bare(), BATCH * BATCHES)
     runs["ours, uniform"] = lambda: measure.consume(uniform(), BATCH * BATCHES)
+    local = pv.WindowLoader(dataset(table), BATCH, shuffle="local", memory=DECODED_BYTES // 10)
+    cache = pv.FrameCache(scratch / "cache", 2 * DECODED_BYTES)
+    cached = pv.WindowLoader(dataset(table, cache=cache), BATCH, shuffle=True)
+    measure.consume(cached, 0)
+    cached.set_epoch(0)
+    check(next(iter(cached)), "The cache")
+    mixed = next(iter(local))
+    check(readers["pypaimon with PyAV"]()(indices_of(mixed)), "Local shuffle", mixed)
+    local.stats(reset=True)
+    runs["ours, local shuffle"] = measure.whole_epoch(local)
+    runs["ours, warm cache"] = measure.whole_epoch(cached)
     rates = measure.rates(runs)
+    measure.save("robot", rates)
     ours = rates["ours, uniform"]
     measure.report("uniform, against pypaimon", ours / measure.best(rates, "pypaimon"), 3)
     measure.report("uniform, against the bare loop", ours / rates["bare loop"], 0.85)
+    measure.report("local shuffle, against uniform", rates["ours, local shuffle"] / ours, 2.3)
+    measure.report("warm cache, against uniform", rates["ours, warm cache"] / ours, 12)
+    measure.report_waste(local, FRAMES)
+    measure.beside_a_training_step(runs, rates)

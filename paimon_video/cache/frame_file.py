@@ -10,6 +10,7 @@ number, matches. So no state of the file can give a wrong pixel.
 
 import os
 import struct
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -60,18 +61,22 @@ class FrameFile:
         view, count = self._view()
         return {frame for frame in frames if _offset(view, count, frame)}
 
-    def get(self, frame: int) -> Planes | None:
+    def get(self, frames: Iterable[int]) -> Iterator[tuple[int, Planes]]:
+        """Yield those of `frames` whose records are whole."""
         view, count = self._view()
-        offset = _offset(view, count, frame)
-        if not offset:
-            return None
+        for frame in frames:
+            offset = _offset(view, count, frame)
+            if offset and (picture := self._record(view, offset, frame)) is not None:
+                yield frame, picture
+
+    def _record(self, view: memoryview, offset: int, frame: int) -> Planes | None:
         (checksum,) = _ENTRY.unpack_from(view, offset)
         channels, height, width, itemsize = _SHAPE.unpack_from(view, offset + _ENTRY.size)
         end = offset + _PREFIX + channels * height * width * itemsize
         if end > len(view) or self._checksum(view[offset + _ENTRY.size : end], frame) != checksum:
             return None
         samples = np.frombuffer(view[offset + _PREFIX : end], _DTYPES[itemsize])
-        return tuple(samples.reshape(channels, height, width))
+        return samples.reshape(channels, height, width)
 
     def _checksum(self, data: memoryview, frame: int) -> int:
         return xxhash.xxh3_64_intdigest(data, seed=(self._identity + frame) % 2**64)
@@ -83,7 +88,7 @@ class FrameFile:
         record = np.zeros(record_bytes(picture), np.uint8)
         shape, itemsize = (len(picture), *picture[0].shape), picture[0].itemsize
         end = _PREFIX + len(picture) * picture[0].nbytes
-        np.stack(picture, out=record[_PREFIX:end].view(_DTYPES[itemsize]).reshape(shape))
+        np.stack(tuple(picture), out=record[_PREFIX:end].view(_DTYPES[itemsize]).reshape(shape))
         _SHAPE.pack_into(record.data, _ENTRY.size, *shape, itemsize)
         _ENTRY.pack_into(record.data, 0, self._checksum(record.data[_ENTRY.size : end], frame))
         if (place := self._store.append(self.name, len(record), limit=limit)) is None:

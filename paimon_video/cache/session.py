@@ -85,13 +85,12 @@ class CacheSession:
         self, engine: Engine, column: str, video: int, frames: Sequence[int], after: Next
     ) -> Iterator[tuple[int, Outcome]]:
         where, options = self._cells[column].videos[video], self._options[column]
-        file, missing = self._file(column, video), []
-        for frame in frames:
-            if (picture := file.get(frame)) is None:
-                missing.append(frame)
-            else:
-                yield frame, picture
-        engine.count(cache_hits=len(frames) - len(missing), cache_misses=len(missing))
+        file, hits = self._file(column, video), set()
+        for frame, picture in file.get(frames):
+            hits.add(frame)
+            yield frame, picture
+        missing = [frame for frame in frames if frame not in hits]
+        engine.count(cache_hits=len(hits), cache_misses=len(missing))
         table = None
         if missing and time.monotonic() >= self._full_until:
             with contextlib.suppress(DecodeError):
@@ -110,7 +109,7 @@ class CacheSession:
         """Cache all of a GOP that the dataset uses, so that no later miss decodes it again."""
         file, cells = self._file(column, video), self._cells[column]
         # Whoever held the turn before may have just written these.
-        found: dict[int, Outcome] = {n: cached for n in wanted if (cached := file.get(n))}
+        found: dict[int, Outcome] = dict(file.get(wanted))
         needed = set(wanted) - found.keys()
         if not needed:
             return found

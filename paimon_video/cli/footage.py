@@ -16,17 +16,15 @@ def record_episode(folder: Path, number: int) -> Episode:
     random = np.random.default_rng(number)
     turn = np.arange(_FRAMES)[:, None] * random.uniform(0.05, 0.2, 3) + random.uniform(0, 6, 3)
     position = (0.7 * np.sin(turn)).astype(np.float32)
-    views = {
-        "top": (position[:, [0, 1]], (30, 60, 90)),
-        "side": (position[:, [0, 2]], (70, 90, 50)),
-    }
+    views = {"top": position[:, [0, 1]], "side": position[:, [0, 2]]}
     videos = {camera: folder / f"{camera}-{number}.mp4" for camera in views}
-    for camera, (track, background) in views.items():
+    for camera, track in views.items():
+        background = random.integers(20, 130, 3)
         _encode(videos[camera], [_draw(x, y, background) for x, y in track])
     return Episode(videos, {"action": position})
 
 
-def _draw(x: float, y: float, background: tuple[int, int, int]) -> NDArray[np.uint8]:
+def _draw(x: float, y: float, background: NDArray[np.int64]) -> NDArray[np.uint8]:
     axis = np.linspace(-1, 1, _SIDE)
     distance = np.hypot(axis[None, :] - x, axis[:, None] - y)
     ball = np.clip((0.25 - distance) * 30, 0, 1)[..., None]

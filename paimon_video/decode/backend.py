@@ -1,5 +1,6 @@
 """The interface that both decoding backends have."""
 
+import functools
 import importlib
 from typing import Any, Protocol
 
@@ -26,6 +27,7 @@ class Decoder(Protocol):
     def is_damaged(self, frame: Any) -> bool: ...
 
 
+@functools.cache
 def decoder_class(backend: str) -> type[Decoder]:
     if backend != "torchcodec":
         from paimon_video.decode.pyav import PyAvDecoder

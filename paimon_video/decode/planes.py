@@ -9,8 +9,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from paimon_video.errors import DecodeError
 
-# A picture as one [H, W] array for each channel. Views are fine: nothing writes to them.
-Planes = tuple[NDArray[Any], ...]
+# A picture: [C, H, W], or an [H, W] array for each channel. Nothing writes to it, so views do.
+Planes = NDArray[Any] | tuple[NDArray[Any], ...]
 
 _PACKED_ORDERS = ("rgb24", "bgr24", "rgba", "bgra", "argb", "abgr", "rgb0", "bgr0", "0rgb", "0bgr")
 

@@ -9,6 +9,7 @@ from paimon_video.decode.backend import Decoder
 from paimon_video.decode.cursor import Cursor
 from paimon_video.decode.videos import Video
 from paimon_video.media.codec import CodecSetup
+from paimon_video.options import Decode
 
 # A keyframe resets these completely. Others remember parameter sets through a reset, which
 # could spoil an earlier part of the video, and a new decoder costs them little.
@@ -23,6 +24,12 @@ def decoder_bytes(setup: CodecSetup, kept: int = 0) -> int:
     """Estimate the memory of a decoder that also holds `kept` finished frames."""
     picture = (setup.width + 64) * (setup.height + 32) * 3 // 2
     return _CONTEXT_BYTES + (_PICTURES_IN_A_DECODER + kept) * picture
+
+
+def picture_bytes(setup: CodecSetup, options: Decode) -> int:
+    """Estimate the memory of one converted picture."""
+    height, width = options.output_size(max(setup.height, 1), max(setup.width, 1))
+    return height * width * (1 if options.mode == "gray" else 3)
 
 
 class DecoderPool:

@@ -1,19 +1,18 @@
 """How `memory` is shared out, and the local shuffle that fits in it."""
 
 import contextlib
-import math
 
 import numpy as np
 
 from paimon_video.batch import Recipe
-from paimon_video.decode.pool import decoder_bytes
+from paimon_video.decode.pool import decoder_bytes, picture_bytes
 from paimon_video.errors import DecodeError
 from paimon_video.plan.lanes import ColumnCost, Lanes, plan_lanes
 
 MEMORY = 2 << 30
 MOST_BATCHES_AHEAD = 2
 
-_VIDEOS_SAMPLED = 8
+_VIDEOS_SAMPLED = 16
 _HEADROOM = 0.9  # What lanes hold varies around the plan.
 
 
@@ -33,17 +32,16 @@ def lanes_for(recipe: Recipe, world_size: int, batch_size: int, memory: int) -> 
 
 
 def _cost(recipe: Recipe, column: str) -> ColumnCost | None:
-    """Estimate from a few evenly spaced videos, which are the same on every rank."""
+    """Estimate from a few videos, which are the same on every rank."""
     decoded = recipe.decoded
     videos = decoded.index.cells[column].videos
     found = []
-    for video in range(0, len(videos), max(1, len(videos) // _VIDEOS_SAMPLED)):
+    for video in np.random.RandomState(0).permutation(len(videos))[:_VIDEOS_SAMPLED].tolist():
         with contextlib.suppress(DecodeError):
             table = decoded.videos.get().open(videos[video]).table
-            shape, dtype = decoded.picture_type(column, video)
             gops = np.diff(table.start_frames_as_listed, append=len(table)).astype(float)
             around_a_frame = (gops**2).sum() / gops.sum()
-            size = math.prod(shape) * dtype.itemsize
+            size = picture_bytes(table.packets.setup, decoded.options[column])
             found.append((size, decoder_bytes(table.packets.setup), around_a_frame))
     if not found:
         return None

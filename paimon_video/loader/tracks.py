@@ -10,7 +10,7 @@ import numpy as np
 from paimon_video.batch import Recipe
 from paimon_video.decode.engine import Engine, Next, Outcome
 from paimon_video.decode.planes import Planes
-from paimon_video.decode.pool import decoder_bytes
+from paimon_video.decode.pool import decoder_bytes, picture_bytes
 from paimon_video.errors import DecodeError
 from paimon_video.plan.lanes import Int64s
 from paimon_video.table.cells import NULL
@@ -43,7 +43,6 @@ class Track:
         self._frames = sorted(uses)
         self._done = 0  # How many of `_frames` have been decoded.
         self._held: dict[int, Planes] = {}
-        self._picture_bytes = 0
         self._lock = threading.Lock()
 
     def pictures(self, wanted: Mapping[int, int]) -> Iterator[tuple[int, Outcome]]:
@@ -80,12 +79,9 @@ class Track:
         except DecodeError:
             return stop, False
         setup = table.packets.setup
-        if not self._picture_bytes:
-            options = self._decoded.options[self._column]
-            height, width = options.output_size(max(setup.height, 1), max(setup.width, 1))
-            self._picture_bytes = height * width * (1 if options.mode == "gray" else 3)
+        size = picture_bytes(setup, self._decoded.options[self._column])
         gop_end = max(stop, bisect_right(self._frames, table.gop_of(last).stop - 1))
-        if (gop_end - stop) * self._picture_bytes <= decoder_bytes(setup):
+        if (gop_end - stop) * size <= decoder_bytes(setup):
             return gop_end, False
         return stop, True
 
@@ -96,7 +92,7 @@ def _size(picture: Planes) -> int:
 
 def _compact(picture: Planes) -> Planes:
     """Copy a small picture out of FFmpeg's buffer, whose padding would dwarf it."""
-    return tuple(np.stack(picture)) if picture[0].size < 256 * 256 else picture
+    return np.array(picture) if picture[0].size < 256 * 256 else picture
 
 
 class Tracks:

@@ -2,11 +2,12 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
-from paimon_video.process import stop_when
+from paimon_video.process import stop_if_asked, stop_when
 from paimon_video.reader.request import Task
 
 _MOST_DEFAULT_THREADS = 32
@@ -20,24 +21,30 @@ def default_threads() -> int:
 
 
 class _Job:
-    """Tasks and a last step, which the thread that ends the last task goes on to."""
+    """Tasks that several threads take in turn. The last thread to leave does the last step."""
 
-    def __init__(self, tasks: int, finish: Callable[[], Any]) -> None:
+    def __init__(self, tasks: Sequence[Task], threads: int, finish: Callable[[], Any]) -> None:
         self.future: Future[Any] = Future()
+        self._tasks = deque(tasks)
         self._finish = finish
-        self._left = tasks
+        self._working = threads
         self._error: BaseException | None = None
         self._lock = threading.Lock()
 
-    def run(self, task: Task) -> None:
+    def _take(self) -> Task | None:
+        with self._lock:
+            return self._tasks.popleft() if self._tasks and self._error is None else None
+
+    def work(self) -> None:
         try:
-            if self._error is None:
+            while task := self._take():
+                stop_if_asked()
                 task()
         except BaseException as error:
             self._error = self._error or error
         with self._lock:
-            self._left -= 1
-            if self._left:
+            self._working -= 1
+            if self._working:
                 return
         try:
             if self._error is not None:
@@ -51,14 +58,15 @@ class Workers:
     """Runs jobs in the order they came. Leaving the `with` block ends every thread."""
 
     def __init__(self, threads: int) -> None:
+        self._threads = threads
         self._stop = threading.Event()
         self._executor = ThreadPoolExecutor(threads, "paimon-video", stop_when, (self._stop,))
 
     def submit(self, tasks: Sequence[Task], finish: Callable[[], Any]) -> Future[Any]:
-        tasks = tasks or [lambda: None]
-        job = _Job(len(tasks), finish)
-        for task in tasks:
-            self._executor.submit(job.run, task)
+        threads = max(1, min(self._threads, len(tasks)))
+        job = _Job(tasks, threads, finish)
+        for _ in range(threads):
+            self._executor.submit(job.work)
         return job.future
 
     def __enter__(self) -> Self:

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 Int64s = NDArray[np.int64]
 
 # A cut makes a decoder start in mid-GOP. These shares of all decoding may be wasted on cuts.
-_WASTE_ON_BLOCKS = 1 / 16
-_WASTE_ON_LANES = 1 / 8
+_WASTE_ON_BLOCKS = 1 / 32
+_WASTE_ON_LANES = 1 / 16
 _LANES_PER_BATCH_SAMPLE = 16  # More would mix no better than larger chunks do.
 _AVERAGE_FILL = 0.6  # Lanes at random places in their GOPs hold half of one, give or take.
 

@@ -46,8 +46,11 @@ class Sink:
         kind = type_of(picture)
         for sample, step in slots:
             out = self.slot(sample, step, kind)
-            for channel, plane in enumerate(picture):
-                out[channel] = plane
+            if isinstance(picture, tuple):
+                for channel, plane in enumerate(picture):
+                    out[channel] = plane
+            else:
+                out[...] = picture
 
     def type_at(self, sample: int) -> PictureType | None:
         return self._types[sample]

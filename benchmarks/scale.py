@@ -1,0 +1,66 @@
+"""Ten times the rows and the videos: time to open, samples/s, memory and open files."""
+
+import gc
+import itertools
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import paimon_video as pv
+from benchmarks import footage
+
+FRAMES, SIZE, BATCH, BATCHES, EPOCHS = 500, (64, 64), 32, 200, 20
+ENCODING = "libx264", {"g": "10"}
+
+
+def location(videos: int, scratch: Path) -> Path:
+    path = footage.CACHE / f"scale-{videos}" / "default.db" / "bench"
+    if not (path / "snapshot").exists():
+        clip = footage.video("tiny", 0, SIZE, FRAMES, ENCODING)
+        links = [scratch / f"{videos}-{n}.mp4" for n in range(videos)]
+        for link in links:
+            link.symlink_to(clip)
+        pv.import_videos(links, path, progress=False)
+    return path
+
+
+def resident() -> int:
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+
+def measure(path: Path, rows: int) -> int:
+    """Print one table's figures, and return the memory in use in the middle of an epoch."""
+    began = time.perf_counter()
+    dataset = pv.ContiguousWindowDataset(path, columns="video", window_size=2, boundary="pad")
+    seconds = time.perf_counter() - began
+    batches = iter(pv.WindowLoader(dataset, BATCH, shuffle=True))
+    for _ in range(2):  # The first round opens the videos.
+        began = time.perf_counter()
+        samples = sum(len(batch["video"]) for batch in itertools.islice(batches, BATCHES))
+        rate = samples / (time.perf_counter() - began)
+    memory = resident()
+    batches.close()
+    print(
+        f"  {rows:>9,} rows: opens in {seconds:.2f} s, {rate:.0f} samples/s, {memory / 1e6:.0f} MB"
+    )
+
+    sparse = pv.ContiguousWindowDataset(path, columns="video", window_size=2, stride=rows // 4000)
+    loader, after = pv.WindowLoader(sparse, BATCH, shuffle=True), []
+    for _ in range(EPOCHS):
+        sum(1 for _ in loader)
+        after.append(f"{resident() / 1e6:.0f} MB and {len(os.listdir('/proc/self/fd'))} files")
+    print(f"    4,000 samples an epoch: {after[1]} after epoch 2, {after[-1]} after {EPOCHS}")
+    return memory
+
+
+def run(scratch: Path) -> None:
+    memory = {}
+    for videos in (200, 2000):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            rows = videos * FRAMES
+            memory[rows] = fresh.submit(measure, location(videos, scratch), rows).result()
+    (few, low), (many, high) = memory.items()
+    print(f"  => {(high - low) / (many - few):.1f} bytes for each further row (target 40 at most)")
