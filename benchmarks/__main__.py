@@ -7,7 +7,7 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-NAMES = ("robot", "clips", "importing", "mixing", "scale", "chart")
+NAMES = ("robot", "clips", "importing", "mixing", "scale", "lookup", "streams", "gpu", "chart")
 
 
 def run(name: str) -> None:

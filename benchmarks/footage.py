@@ -2,6 +2,7 @@
 
 import functools
 import os
+import tempfile
 from importlib import metadata
 from pathlib import Path
 
@@ -76,6 +77,15 @@ def robot_episodes() -> list[pv.Episode]:
 
 def clip_videos() -> list[Path]:
     return [video("clips", n, (640, 360), CLIP_FRAMES, DEFAULT_X264) for n in range(CLIP_VIDEOS)]
+
+
+def copies(videos: list[Path], count: int, scratch: Path) -> list[Path]:
+    """Return `count` files with the videos' bytes in turn. Each is stored and indexed anew."""
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    links = [folder / f"{number}.mp4" for number in range(count)]
+    for number, link in enumerate(links):
+        link.symlink_to(videos[number % len(videos)])
+    return links
 
 
 def table(items: list[pv.Episode] | list[Path], scratch: Path) -> MultimodalTable:

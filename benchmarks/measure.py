@@ -1,14 +1,17 @@
 """Timing, and the ways to run a peer on all cores."""
 
 import contextlib
+import gc
 import json
+import multiprocessing
 import os
 import statistics
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -89,6 +92,16 @@ def best(measured: dict[str, float], *prefixes: str) -> float:
 def report(what: str, ratio: float, target: float) -> None:
     verdict = "met" if ratio >= target else "MISSED"
     print(f"  => {what}: {ratio:.2f}× (target {target:g}×, {verdict})", flush=True)
+
+
+def resident() -> int:
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+
+def in_a_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def consume(batches: Iterable[Any], samples: int) -> int:

@@ -1,15 +1,13 @@
 """Ten times the rows and the videos: time to open, samples/s, memory and open files."""
 
-import gc
 import itertools
-import multiprocessing
 import os
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import paimon_video as pv
 from benchmarks import footage
+from benchmarks.measure import in_a_fresh_process, resident
 
 FRAMES, SIZE, BATCH, BATCHES, EPOCHS = 500, (64, 64), 32, 200, 20
 ENCODING = "libx264", {"g": "10"}
@@ -19,22 +17,15 @@ def location(videos: int, scratch: Path) -> Path:
     path = footage.CACHE / f"scale-{videos}" / "default.db" / "bench"
     if not (path / "snapshot").exists():
         clip = footage.video("tiny", 0, SIZE, FRAMES, ENCODING)
-        links = [scratch / f"{videos}-{n}.mp4" for n in range(videos)]
-        for link in links:
-            link.symlink_to(clip)
-        pv.import_videos(links, path, progress=False)
+        pv.import_videos(footage.copies([clip], videos, scratch), path, progress=False)
     return path
 
 
-def resident() -> int:
-    gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
-
-
-def measure(path: Path, rows: int) -> int:
+def figures(path: Path, rows: int) -> int:
     """Print one table's figures, and return the memory in use in the middle of an epoch."""
+    build = pv.ContiguousWindowDataset  # Imports it, which is not a part of opening.
     began = time.perf_counter()
-    dataset = pv.ContiguousWindowDataset(path, columns="video", window_size=2, boundary="pad")
+    dataset = build(path, columns="video", window_size=2, boundary="pad")
     seconds = time.perf_counter() - began
     batches = iter(pv.WindowLoader(dataset, BATCH, shuffle=True))
     for _ in range(2):  # The first round opens the videos.
@@ -59,8 +50,7 @@ def measure(path: Path, rows: int) -> int:
 def run(scratch: Path) -> None:
     memory = {}
     for videos in (200, 2000):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            rows = videos * FRAMES
-            memory[rows] = fresh.submit(measure, location(videos, scratch), rows).result()
+        rows = videos * FRAMES
+        memory[rows] = in_a_fresh_process(figures, location(videos, scratch), rows)
     (few, low), (many, high) = memory.items()
     print(f"  => {(high - low) / (many - few):.1f} bytes for each further row (target 40 at most)")

@@ -8,21 +8,29 @@ from paimon_video.errors import PaimonVideoError
 if TYPE_CHECKING:
     from paimon_video.cache.store import FrameCache as FrameCache
     from paimon_video.dataset import ContiguousWindowDataset as ContiguousWindowDataset
+    from paimon_video.frame_reader import FrameReader as FrameReader
+    from paimon_video.ingest.file_list import import_file_list as import_file_list
+    from paimon_video.ingest.records import import_records as import_records
     from paimon_video.ingest.videos import Episode as Episode
     from paimon_video.ingest.videos import import_videos as import_videos
     from paimon_video.loader.sampler import WindowSampler as WindowSampler
     from paimon_video.loader.window_loader import WindowLoader as WindowLoader
+    from paimon_video.options import Augment as Augment
     from paimon_video.options import Decode as Decode
     from paimon_video.table.location import open_table as open_table
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
+    "Augment": "options",
     "ContiguousWindowDataset": "dataset",
     "Decode": "options",
     "Episode": "ingest.videos",
     "FrameCache": "cache.store",
-    "WindowSampler": "loader.sampler",
+    "FrameReader": "frame_reader",
     "WindowLoader": "loader.window_loader",
+    "WindowSampler": "loader.sampler",
+    "import_file_list": "ingest.file_list",
+    "import_records": "ingest.records",
     "import_videos": "ingest.videos",
     "open_table": "table.location",
 }

@@ -10,10 +10,13 @@ from numpy.typing import NDArray
 
 from paimon_video.collate import collate
 from paimon_video.decode.engine import Engine, Next
+from paimon_video.options import Augment
 from paimon_video.plan.windows import Windows
+from paimon_video.reader.augmenter import Augmenter
 from paimon_video.reader.columns import DecodedColumns
+from paimon_video.reader.memory import Allocate
 from paimon_video.reader.request import FrameRequest, Holders, Padding, Task
-from paimon_video.reader.sink import Allocate, Form
+from paimon_video.reader.sink import Form
 from paimon_video.reader.values import read_values
 from paimon_video.table.values import is_numeric, to_numpy
 
@@ -26,6 +29,7 @@ class Recipe:
     windows: Windows
     output: Form
     frame_metadata: bool
+    augment: Augment | None
     pad_values: dict[str, Any]
     transforms: dict[str, Callable[[Any], Any]]
     adapter: Callable[[dict[str, Any]], Any] | None
@@ -43,10 +47,14 @@ class Batch:
         self,
         recipe: Recipe,
         indices: NDArray[np.int64],
+        seed: int,
         epoch: int,
         allocate: Allocate | None = None,
     ) -> None:
-        self._recipe, self._epoch, self._stacked = recipe, epoch, allocate is not None
+        self._recipe, self._stacked = recipe, allocate is not None
+        self._augmenter = (
+            Augmenter(recipe.augment, indices, seed, epoch) if recipe.augment else None
+        )
         self._anchors = recipe.windows.anchors(indices)
         self._positions = {
             name: recipe.windows.positions(self._anchors, name)
@@ -60,6 +68,7 @@ class Batch:
                 self._form(name),
                 self._padding(name),
                 allocate,
+                self._augmenter,
             )
             for name in recipe.decoded.options
         }
@@ -124,10 +133,12 @@ class Batch:
                 continue
             fields[name] = request.result()
             if recipe.frame_metadata:
-                fields[f"{name}_frame_index"] = request.frame_numbers
+                fields[f"{name}_frame_index"] = request.frame_numbers()
                 fields[f"{name}_pts_seconds"] = request.seconds()
             if recipe.decoded.masking:
                 fields[f"{name}_is_bad"] = request.is_bad
+        if drawn := self._augmenter:
+            fields |= {"crop_x": drawn.crop_x, "crop_y": drawn.crop_y, "flipped": drawn.flipped}
         return fields
 
 

@@ -10,31 +10,31 @@ from paimon_video import checks
 from paimon_video.batch import Batch, Recipe
 from paimon_video.cache.store import FrameCache
 from paimon_video.errors import ArgumentError, ArgumentTypeError, DataError, OutOfRangeError
+from paimon_video.options import Augment
 from paimon_video.plan.offsets import WindowShape, window_shape
 from paimon_video.plan.windows import Windows
 from paimon_video.reader.columns import (
     DECODER_MEMORY,
     MAX_OPEN_FILES,
-    DecodeArgument,
     DecodedColumns,
-    decode_options,
 )
 from paimon_video.reader.values import BLOB_PARALLELISM
 from paimon_video.table.frames import FrameIndex
 from paimon_video.table.location import Options
 from paimon_video.table.query import Query, Source
+from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, DecodeArgument, select
 
 Boundary = Literal["drop", "pad", "error"]
 
 
 class EpochIndex(int):
-    """A sample's index that also tells a DataLoader worker which epoch it is in."""
+    """A sample's index that also tells a DataLoader worker the seed and the epoch."""
 
-    epoch: int
+    seed_and_epoch: tuple[int, int]
 
-    def __new__(cls, index: int, epoch: int = 0) -> Self:
+    def __new__(cls, index: int, seed_and_epoch: tuple[int, int] = (0, 0)) -> Self:
         self = super().__new__(cls, index)
-        self.epoch = epoch
+        self.seed_and_epoch = seed_and_epoch
         return self
 
 
@@ -55,6 +55,8 @@ class ContiguousWindowDataset(Dataset[Any]):
         output: a list for each column, or one `[T, ...]` tensor.
         frame_metadata: add `<column>_frame_index` and `<column>_pts_seconds`.
         gaps: "split" makes each unbroken run of `order_key` a sequence of its own.
+        expand: a column that holds an array of images. Each row becomes an episode.
+        augment: a random crop and flip, normalization and layout.
         cache: keeps decoded frames on local disk.
         on_error: "mask" gives zeros and `<column>_is_bad` for a frame that does not decode.
         options: the catalog's options, if `source` is a location.
@@ -70,8 +72,8 @@ class ContiguousWindowDataset(Dataset[Any]):
         window_size: int | None = None,
         columns: str | Iterable[str] | None = None,
         anchor_columns: str | Iterable[str] | None = None,
-        group_key: str = "episode_index",
-        order_key: str = "frame_index",
+        group_key: str = GROUP_KEY,
+        order_key: str = ORDER_KEY,
         stride: int = 1,
         tail: Boundary | None = None,
         column_transforms: Mapping[str, Callable[[Any], Any]] | None = None,
@@ -87,6 +89,8 @@ class ContiguousWindowDataset(Dataset[Any]):
         output: Literal["lists", "tensors"] = "lists",
         frame_metadata: bool = False,
         gaps: Literal["error", "split"] = "error",
+        expand: str | None = None,
+        augment: Augment | None = None,
         cache: FrameCache | None = None,
         on_error: Literal["raise", "mask"] = "raise",
         options: Options = None,
@@ -98,7 +102,8 @@ class ContiguousWindowDataset(Dataset[Any]):
             raise ArgumentTypeError("Give the table or query to read once, as the first argument.")
         scan = Query.of(query if source is None else source, options)
         self.group_key, self.order_key = group_key, order_key
-        self.columns = scan.value_columns(columns, group_key, order_key)
+        selection = select(scan, columns, group_key, order_key, decode, expand)
+        self.columns = selection.columns
         shape = window_shape(
             self.columns,
             window_size=window_size,
@@ -113,9 +118,13 @@ class ContiguousWindowDataset(Dataset[Any]):
         )
         self.frame_offsets, self.window_size = shape.offsets, shape.window_size
         self.stride, self.boundary = shape.stride, shape.boundary
-        decodes = decode_options(scan, self.columns, decode)
-        masking = checks.one_of(on_error, "on_error", ("raise", "mask")) == "mask"
-        self._check_added_names(decodes, frame_metadata, masking)
+        if not isinstance(augment, Augment | None):
+            raise ArgumentTypeError(f"augment must be an Augment, not {augment!r}.")
+        if augment is not None and not selection.decodes:
+            raise ArgumentError(
+                f"augment has nothing to work on: none of {self.columns} is decoded."
+            )
+        self._check_added_names(selection.decodes, frame_metadata, on_error == "mask", augment)
         transforms = checks.column_mapping(column_transforms, self.columns, "column_transforms")
         for function in (*transforms.values(), *(() if adapter is None else (adapter,))):
             if not callable(function):
@@ -125,22 +134,13 @@ class ContiguousWindowDataset(Dataset[Any]):
         pad_values = checks.column_mapping(pad_values, self.columns, "pad_values")
         checks.one_of(output, "output", ("lists", "tensors"))
         blob_parallelism = checks.integer(blob_parallelism, "blob_parallelism")
-        decoder_memory = checks.integer(decoder_memory, "decoder_memory", 0)
 
-        index = FrameIndex(
-            scan,
-            self.columns,
-            group_key,
-            order_key,
-            split_at_gaps=checks.one_of(gaps, "gaps", ("error", "split")) == "split",
-            max_open_files=checks.integer(max_open_files, "max_open_files"),
-        )
-        self.snapshot_id = index.snapshot_id
+        decoded = DecodedColumns(selection, gaps, on_error, cache, decoder_memory, max_open_files)
+        self.snapshot_id = decoded.index.snapshot_id
         self._recipe = Recipe(
-            decoded=DecodedColumns(
-                index, decodes, masking=masking, cache=cache, decoder_memory=decoder_memory
-            ),
-            windows=_windows(index, shape),
+            decoded=decoded,
+            windows=_windows(decoded.index, shape),
+            augment=augment,
             output=output,
             frame_metadata=frame_metadata,
             pad_values=pad_values,
@@ -148,11 +148,15 @@ class ContiguousWindowDataset(Dataset[Any]):
             adapter=adapter,
             blob_parallelism=blob_parallelism,
         )
-        self._next_index = 0
+        self._next_index = self._epoch = 0
 
     @classmethod
     def from_query(cls, query: Source, **arguments: Any) -> Self:
         return cls(query, **arguments)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose what `augment` draws for plain indices. A loader or sampler has its own epoch."""
+        self._epoch = checks.integer(epoch, "epoch", 0)
 
     def __len__(self) -> int:
         return len(self._recipe.windows)
@@ -170,7 +174,8 @@ class ContiguousWindowDataset(Dataset[Any]):
             return []
         in_order = numbers == list(range(self._next_index, self._next_index + len(numbers)))
         self._next_index = numbers[-1] + 1
-        batch = Batch(self._recipe, np.array(numbers), getattr(indices[0], "epoch", 0))
+        seed, epoch = getattr(indices[0], "seed_and_epoch", (0, self._epoch))
+        batch = Batch(self._recipe, np.array(numbers), seed, epoch)
         for task in batch.tasks(self._recipe.decoded.engine.get(), in_order=in_order):
             task()
         samples: list[Any] = batch.result()
@@ -190,10 +195,13 @@ class ContiguousWindowDataset(Dataset[Any]):
             raise OutOfRangeError(f"Window {number} is out of range: there are {len(self)}.")
         return number % len(self)
 
-    def _check_added_names(self, decoded: Iterable[str], metadata: bool, masking: bool) -> None:
+    def _check_added_names(
+        self, decoded: Iterable[str], metadata: bool, masking: bool, augment: Augment | None
+    ) -> None:
         suffixes = ["_frame_index", "_pts_seconds"] * bool(metadata) + ["_is_bad"] * masking
         added = {name + suffix for name in decoded for suffix in suffixes}
         added |= {"is_pad"} if self.window_size else {f"{name}_is_pad" for name in self.columns}
+        added |= {"crop_x", "crop_y", "flipped"} if augment else set()
         taken: Sequence[str] = [*self.columns, self.group_key, self.order_key]
         if clashes := sorted(added.intersection(taken)):
             raise ArgumentError(

@@ -1,11 +1,24 @@
-"""How a column is decoded."""
+"""How a column is decoded, and how a sample is augmented."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from paimon_video import checks
 from paimon_video.errors import ArgumentError
+
+_DEVICES = re.compile(r"cpu|cuda(:\d+)?")
+
+
+def _size(value: Any, name: str) -> int | tuple[int, int] | None:
+    if not isinstance(value, Sequence):
+        return None if value is None else checks.integer(value, name)
+    if len(value) != 2:
+        raise ArgumentError(f"{name} must be (height, width) or an int, not {value!r}.")
+    return checks.integer(value[0], name), checks.integer(value[1], name)
 
 
 @dataclass(frozen=True)
@@ -13,8 +26,8 @@ class Decode:
     """How the frames of a column become tensors.
 
     Args:
-        backend: "pyav", "torchcodec", or "auto", which is PyAV.
-        device: where frames are decoded.
+        backend: "pyav", "torchcodec", or "auto": PyAV on the CPU and torchcodec on CUDA.
+        device: "cpu", or "cuda" to decode with NVDEC and keep the frames there.
         size: `(height, width)`, or an int for the shorter side. Antialiased.
         mode: "rgb" and "gray" give uint8. "raw" keeps the stored channels and values,
             and resizes by nearest neighbour.
@@ -28,13 +41,18 @@ class Decode:
     def __post_init__(self) -> None:
         checks.one_of(self.backend, "backend", ("auto", "pyav", "torchcodec"))
         checks.one_of(self.mode, "mode", ("rgb", "gray", "raw"))
-        object.__setattr__(self, "device", checks.one_of(str(self.device), "device", ("cpu",)))
-        if isinstance(self.size, Sequence):
-            if len(self.size) != 2:
-                raise ArgumentError(f"size must be (height, width) or an int, not {self.size!r}.")
-            object.__setattr__(self, "size", tuple(checks.integer(n, "size") for n in self.size))
-        elif self.size is not None:
-            object.__setattr__(self, "size", checks.integer(self.size, "size"))
+        object.__setattr__(self, "size", _size(self.size, "size"))
+        object.__setattr__(self, "device", str(self.device))
+        if not _DEVICES.fullmatch(self.device):
+            raise ArgumentError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {self.device!r}.")
+        if self.on_gpu and (self.backend == "pyav" or self.mode == "raw"):
+            raise ArgumentError(
+                f"backend='pyav' and mode='raw' need device='cpu', not {self.device!r}."
+            )
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
 
     def output_size(self, height: int, width: int) -> tuple[int, int]:
         """Return the (height, width) that an upright picture of this size comes out at."""
@@ -44,3 +62,41 @@ class Decode:
             return self.size
         shorter = min(height, width)
         return self.size * height // shorter, self.size * width // shorter
+
+
+@dataclass(frozen=True)
+class Augment:
+    """One random crop and flip for each sample, the same for all its frames and columns.
+
+    They are drawn from (seed, epoch, index), and reported as `crop_x`, `crop_y` and `flipped`.
+
+    Args:
+        crop: `(height, width)`, or an int for a square. Applied after `Decode.size`.
+        flip: the probability of mirroring the crop left to right.
+        mean: with `std`, on a scale of 0 to 1, one number or one for each channel. Either gives
+            float32. Columns with `mode="raw"` are left alone.
+        layout: the order of time, channels, height and width.
+    """
+
+    crop: int | tuple[int, int] | None = None
+    flip: float = 0.0
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    layout: Literal["TCHW", "CTHW", "THWC"] = "TCHW"
+
+    def __post_init__(self) -> None:
+        checks.one_of(self.layout, "layout", ("TCHW", "CTHW", "THWC"))
+        crop = _size(self.crop, "crop")
+        object.__setattr__(self, "crop", (crop, crop) if isinstance(crop, int) else crop)
+        if not 0 <= checks.finite(self.flip, "flip (a probability)") <= 1:
+            raise ArgumentError(f"flip is a probability from 0 to 1, not {self.flip!r}.")
+        for name in ("mean", "std"):
+            if (given := getattr(self, name)) is not None:
+                values = tuple(checks.finite(value, name) for value in np.ravel(given).tolist())
+                if len(values) not in (1, 3) or not all(0 <= value <= 1 for value in values):
+                    raise ArgumentError(
+                        f"{name} takes one number or three, on a scale of 0 to 1, not {given!r}."
+                    )
+                if name == "std" and 0 in values:
+                    raise ArgumentError("std must not be 0.")
+                object.__setattr__(self, name, values)

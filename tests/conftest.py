@@ -1,11 +1,9 @@
-import functools
-import importlib
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.needs import need
+from tests.support.needs import has_torchcodec, need
 
 os.environ.setdefault("SVT_LOG", "1")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -20,17 +18,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@functools.cache
-def _has_torchcodec():
-    try:
-        importlib.import_module("torchcodec.decoders")
-    except (ImportError, OSError, RuntimeError):
-        return False
-    return True
-
-
 @pytest.fixture(params=["pyav", "torchcodec"])
 def backend(request):
     if request.param == "torchcodec":
-        need(_has_torchcodec(), "torchcodec and FFmpeg's shared libraries")
+        need(has_torchcodec(), "torchcodec and FFmpeg's shared libraries")
     return request.param

@@ -7,10 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
+from tfrecord.writer import TFRecordWriter
 
-from tests.support import clips
+from tests.support import clips, images, tables
 
 ROOT = Path(__file__).parents[1]
 A, B = clips.clip("h264_bpyramid.mp4"), clips.clip("av1_gop2.mp4")
@@ -24,7 +26,7 @@ def command(folder, *arguments):
 def example(name, *arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
 
 @pytest.mark.parametrize("videos", [[], [A, clips.clip("rotation_90.mp4")]], ids=["made", "given"])
@@ -56,3 +58,31 @@ def test_readme_code(tmp_path, monkeypatch):
 def test_robot_windows(capsys):
     example("robot_windows.py", A, B)
     assert "'top': [32, 2, 3, 96, 96]" in capsys.readouterr().out
+
+
+def test_sparse_lookup(tmp_path, capsys):
+    example("sparse_lookup.py", tables.imported(tmp_path, A, B).raw_table.table_path)
+    assert capsys.readouterr().out.split("\n")[:4] == ["[8, 3, 3, 128, 128]"] * 4
+
+
+def test_synchronized_streams(capsys):
+    example("synchronized_streams.py", A, B, A)
+    assert "t=59 [3, 3, 64, 96]" in capsys.readouterr().out
+
+
+def test_augmented_clips(tmp_path, capsys):
+    (tmp_path / "list.txt").write_text(f'"{A}" 3\n"{B}" 5 0.5 2\n')
+    example("augmented_clips.py", tmp_path / "list.txt")
+    assert "[4, 3, 8, 112, 112] labels" in capsys.readouterr().out
+
+
+def test_movi_sequences(tmp_path):
+    writer = TFRecordWriter(str(tmp_path / "movi.tfrecord"))
+    for seed in range(2):
+        writer.write({name: (data, "byte") for name, data in images.movi_record(seed)[1].items()})
+    writer.close()
+    batch = example("movi_sequences.py", tmp_path / "movi.tfrecord")["batch"]
+    video = ((batch["video"] * 0.5 + 0.5) * 255).round().numpy()
+    assert video.shape == (4, 6, 3, 48, 48)
+    assert np.array_equal(batch["segmentations"], video[:, :, :1])
+    assert np.array_equal(batch["normal"], video * 255 + 7)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import av
+import PIL
 import xxhash
 from cachetools import LRUCache
 
@@ -20,7 +21,7 @@ from paimon_video.decode.planes import Planes
 from paimon_video.errors import DecodeError
 from paimon_video.media.packets import PacketTable
 from paimon_video.options import Decode
-from paimon_video.table.cells import ByteRange
+from paimon_video.table.cells import Encoded
 from paimon_video.table.frames import FrameIndex
 
 _MAPPED_FILES = 4096
@@ -35,13 +36,13 @@ def _digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
-def _frames_name(where: ByteRange, options: Decode) -> str:
+def _frames_name(where: Encoded, options: Decode) -> str:
     backend = "torchcodec" if options.backend == "torchcodec" else "pyav"
-    return _digest(*where, backend, options.size, options.mode) + ".frames"
+    return _digest(*where.key, backend, options.size, options.mode) + ".frames"
 
 
-def _packets_name(where: ByteRange) -> str:
-    return _digest(*where) + ".packets"
+def _packets_name(where: Encoded) -> str:
+    return _digest(*where.key) + ".packets"
 
 
 class CacheSession:
@@ -55,7 +56,8 @@ class CacheSession:
         self, cache: FrameCache, index: FrameIndex, options: Mapping[str, Decode], built_ns: int
     ) -> None:
         self._store = Store(cache)
-        self._cells, self._options, self._built_ns = index.cells, options, built_ns
+        self._cells, self._options = index.cells, options
+        self._built_ns = built_ns
         self._files = index.files.get()
         self._open: LRUCache[tuple[str, int], FrameFile] = LRUCache(_MAPPED_FILES)
         self._lock = threading.Lock()
@@ -63,12 +65,13 @@ class CacheSession:
         self._full_until = 0.0
         self._has_warned = False
 
-    def _identity(self, name: str, where: ByteRange) -> int:
+    def _identity(self, name: str, where: Encoded) -> int:
         """Changes when the file is rewritten, or when another FFmpeg may give other pixels."""
-        parts = name, self._files.version(where.uri), av.__version__, av.library_versions
+        version = self._files.version(where.uri) if where.uri else None
+        parts = name, version, av.__version__, av.library_versions, PIL.__version__
         return int(_digest(*parts)[:16], 16)
 
-    def table(self, where: ByteRange, build: Callable[[], PacketTable]) -> PacketTable:
+    def table(self, where: Encoded, build: Callable[[], PacketTable]) -> PacketTable:
         """Return the remembered packet table, or `build` and remember it."""
         name = _packets_name(where)
         identity, path = self._identity(name, where), self._store.root / name

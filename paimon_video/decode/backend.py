@@ -2,11 +2,12 @@
 
 import functools
 import importlib
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from paimon_video.errors import BackendError
 from paimon_video.media.bitstream import Data
 from paimon_video.media.codec import CodecSetup, Extras
+from paimon_video.options import Decode
 
 
 class PacketError(Exception):
@@ -16,7 +17,7 @@ class PacketError(Exception):
 class Decoder(Protocol):
     """Turns packets into raw frames. A raw frame's `pts` is the number of its packet."""
 
-    def __init__(self, setup: CodecSetup) -> None: ...
+    def __init__(self, setup: CodecSetup, device: str) -> None: ...
 
     def decode(self, data: Data, number: int, extras: Extras | None) -> list[Any]: ...
 
@@ -27,12 +28,17 @@ class Decoder(Protocol):
     def is_damaged(self, frame: Any) -> bool: ...
 
 
+class Backend(NamedTuple):
+    decoder: type[Decoder]
+    device: str = "cpu"
+
+
 @functools.cache
-def decoder_class(backend: str) -> type[Decoder]:
-    if backend != "torchcodec":
+def backend_of(options: Decode) -> Backend:
+    if options.backend != "torchcodec" and not options.on_gpu:
         from paimon_video.decode.pyav import PyAvDecoder
 
-        return PyAvDecoder
+        return Backend(PyAvDecoder)
     try:
         if not hasattr(importlib.import_module("torchcodec.decoders"), "VideoPacketDecoder"):
             raise ImportError("it is older than 1.0")
@@ -44,4 +50,4 @@ def decoder_class(backend: str) -> type[Decoder]:
             "this package's torchcodec extra, FFmpeg's shared libraries and, on Linux, the CUDA "
             "build of torch. backend='pyav' needs none of these."
         ) from error
-    return TorchcodecDecoder
+    return Backend(TorchcodecDecoder, options.device)

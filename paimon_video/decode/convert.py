@@ -2,12 +2,14 @@
 
 import functools
 import threading
-from typing import Any
+from typing import Any, cast
 
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from paimon_video.decode import cuda
+from paimon_video.decode.images import EncodedImage
 from paimon_video.decode.planes import Planes, nearest, plane_array, stored_planes
 from paimon_video.errors import DecodeError
 from paimon_video.media.codec import Orientation
@@ -28,6 +30,10 @@ _thread = _PerThread()
 
 
 def to_picture(raw: Any, orientation: Orientation, options: Decode) -> Planes:
+    if isinstance(raw, EncodedImage):
+        return raw.to_picture(options)
+    if options.on_gpu:  # A tensor does all that is asked of a picture.
+        return cast(Planes, cuda.finish(raw.to_rgb(), orientation, options))
     frame = raw if isinstance(raw, av.VideoFrame) else raw.to_av()
     step = -1 if orientation.transpose else 1
     height, width = options.output_size(*(frame.height, frame.width)[::step])

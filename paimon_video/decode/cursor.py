@@ -9,6 +9,7 @@ from paimon_video.media.bitstream import Data
 from paimon_video.media.fetch import read_packets
 
 _LOOK_AHEAD = 8  # Packets read past the last needed one, to push out the frames held back.
+_READ_AHEAD = 16
 
 
 class DamageError(Exception):
@@ -37,6 +38,7 @@ class Cursor:
         self._passed = self._first_frame - 1  # The last frame that has come out.
         self._owed: set[int] = set()  # Frames whose packets went in.
         self._newest = -1
+        self._fetched: Iterator[Data] = iter(())  # The packets from `next_packet` on.
         # A frame is sound once all that was decoded before it has come out undamaged.
         self._sound_after: dict[int, int] = {}
 
@@ -50,41 +52,50 @@ class Cursor:
         return True
 
     def read(
-        self, frames: Sequence[int], *, stay: bool, keep_from: int
+        self, frames: Sequence[int], *, stay: bool, keep_from: int, follows: bool
     ) -> Iterator[tuple[int, Any]]:
         """Yield the raw frame for each of the sorted `frames`.
 
         Args:
             stay: feed a few more packets rather than drain, so that the cursor can go on later.
             keep_from: keep the frames from this one on for the next call.
+            follows: the next call is known to go on from here, so read ahead for it.
         """
         table = self.video.table
         wanted, keep_from = set(frames), min(keep_from, frames[-1] + 1)
         # What follows the last wanted frame is not skipped either: the next call may want it.
         free_from = frames[-1] + 1 if stay else len(table)
         self.kept = {n: raw for n, raw in self.kept.items() if n in wanted or n > frames[-1]}
-        packets = self._packets(max(map(table.stop_of, frames)), stay)
+        needed = max(map(table.stop_of, frames))
+        ahead = 0
+        if stay:
+            ahead = (
+                _READ_AHEAD if follows else _LOOK_AHEAD * bool(table.packets.setup.reorder_depth)
+            )
         for frame in frames:
             while frame not in self.kept or self._passed < self._sound_after[frame]:
                 if self.drained:
                     raise self._unplaced("a damaged packet gives no picture")
-                data = next(packets, None)
+                data = None
+                if stay or self.next_packet < needed:
+                    data = self._next_data(max(needed, self.next_packet + 1) + ahead)
                 for raw in self._drain() if data is None else self._feed(data, wanted, free_from):
                     self._receive(raw, wanted, free_from)
             yield frame, self.kept[frame] if frame >= keep_from else self.kept.pop(frame)
+        if stay:  # Copies, so that the whole block that was read can go.
+            self._fetched = iter([bytes(data) for data in self._fetched])
         self._sound_after = {
             n: after for n, after in self._sound_after.items() if n in self.kept or n in self._owed
         }
 
-    def _packets(self, stop: int, stay: bool) -> Iterator[Data]:
+    def _next_data(self, stop: int) -> Data | None:
+        """Return the next packet. If none is at hand, fetch those up to `stop`."""
+        data = next(self._fetched, None)
         packets = self.video.table.packets
-        total = len(packets.sizes)
-        if stay and packets.setup.reorder_depth:
-            stop += _LOOK_AHEAD
-        while self.next_packet < (stop := min(stop, total)):
-            yield from read_packets(self.video.source, packets, self.next_packet, stop)
-            if stay:
-                stop += _LOOK_AHEAD
+        if data is None and self.next_packet < (stop := min(stop, len(packets.sizes))):
+            self._fetched = read_packets(self.video.source, packets, self.next_packet, stop)
+            data = next(self._fetched)
+        return data
 
     def _feed(self, data: Data, wanted: set[int], free_from: int) -> list[Any]:
         table, number = self.video.table, self.next_packet

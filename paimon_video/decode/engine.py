@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from paimon_video.decode.backend import Decoder, decoder_class
+from paimon_video.decode.backend import Backend, backend_of
 from paimon_video.decode.convert import to_picture
 from paimon_video.decode.cursor import DamageError, FalseStartError
+from paimon_video.decode.images import IMAGES, ImageDecoder
 from paimon_video.decode.planes import Planes
 from paimon_video.decode.pool import DecoderPool
 from paimon_video.decode.pyav import PyAvDecoder
@@ -17,9 +18,11 @@ from paimon_video.media.fetch import read_packets
 from paimon_video.media.packets import PacketTable
 from paimon_video.options import Decode
 from paimon_video.process import stop_if_asked
-from paimon_video.table.cells import ByteRange
+from paimon_video.table.cells import Encoded
 
 _WORTH_PARKING = 12  # Packets that a fresh start would have to decode again.
+
+_PYAV, _IMAGES = Backend(PyAvDecoder), Backend(ImageDecoder)
 
 Outcome = Planes | DecodeError
 
@@ -53,18 +56,15 @@ class Engine:
         self._lock = threading.Lock()
 
     def pictures(
-        self, where: ByteRange, frames: Sequence[int], options: Decode, after: Next
+        self, where: Encoded, frames: Sequence[int], options: Decode, after: Next
     ) -> Iterator[tuple[int, Outcome]]:
         """Yield each of the sorted `frames` once, with its picture or why there is none."""
         left = set(frames)
         try:
             video = self.videos.open(where)
-            orientation = video.table.packets.orientation
             for frame, raw in self._raw_frames(video, frames, options, after):
-                failed = isinstance(raw, DecodeError)
-                picture = raw if failed else to_picture(raw, orientation, options)
                 left.remove(frame)
-                yield frame, picture
+                yield frame, _converted(raw, video, options)
         except DecodeError as error:
             for frame in sorted(left):
                 yield frame, error
@@ -72,24 +72,24 @@ class Engine:
     def _raw_frames(
         self, video: Video, frames: Sequence[int], options: Decode, after: Next
     ) -> Iterator[tuple[int, Any]]:
-        table, backend = video.table, decoder_class(options.backend)
-        stored_as = table.packets.setup.pixel_format or "yuv"
-        if options.mode == "raw" and not stored_as.startswith(("yuv", "gray")):
-            backend = PyAvDecoder  # torchcodec gives no palette indexes, for one.
+        table, backend = video.table, _backend_for(video, options)
         failed: dict[int, DecodeError] = {}
         for frame in frames:
             if not 0 <= frame < len(table):
                 failed[frame] = DecodeError(f"the video has only {len(table)} frames")
             elif frame in table.unreadable:
                 failed[frame] = DecodeError("a packet that it needs is damaged")
-        if backend is not PyAvDecoder:
+        has_pyav_behind = backend not in (_PYAV, _IMAGES) and not options.on_gpu
+        if has_pyav_behind:
             failed |= self._check(video, [n for n in frames if n not in failed], after)
+        elif options.on_gpu:
+            self.videos.fallbacks.check(video.source, table.packets.setup, options.device)
         yield from failed.items()
         sound = [frame for frame in frames if frame not in failed]
         for frame, raw in self._decode(video, sound, backend, after):
-            if isinstance(raw, DecodeError) and backend is not PyAvDecoder:
+            if has_pyav_behind and isinstance(raw, DecodeError):
                 # The system's FFmpeg may be old: 5.1 loses frames just after an open-GOP start.
-                yield from self._decode(video, [frame], PyAvDecoder, Next())
+                yield from self._decode(video, [frame], _PYAV, Next())
             else:
                 yield frame, raw
 
@@ -99,7 +99,7 @@ class Engine:
             video.checked = bytearray(len(video.table))
         unchecked = [frame for frame in frames if not video.checked[frame]]
         failed = {}
-        for frame, raw in self._decode(video, unchecked, PyAvDecoder, Next(after.follows)):
+        for frame, raw in self._decode(video, unchecked, _PYAV, Next(after.follows)):
             if isinstance(raw, DecodeError):
                 failed[frame] = raw
             else:
@@ -107,7 +107,7 @@ class Engine:
         return failed
 
     def _decode(
-        self, video: Video, frames: list[int], backend: type[Decoder], after: Next
+        self, video: Video, frames: list[int], backend: Backend, after: Next
     ) -> Iterator[tuple[int, Any]]:
         table = video.table
         todo = runs(table, frames)[::-1]
@@ -121,7 +121,9 @@ class Engine:
             cursor = self.pool.lend(video, backend, run)
             decoded_before = cursor.packets_decoded
             try:
-                for item in cursor.read(run, stay=stay, keep_from=keep_from):
+                for item in cursor.read(
+                    run, stay=stay, keep_from=keep_from, follows=bool(after.follows)
+                ):
                     done += 1
                     yield item
             except FalseStartError:
@@ -139,9 +141,9 @@ class Engine:
                 met_damage = True
             else:
                 if stay and (cursor.kept or not cursor.drained):
-                    self.pool.park(cursor)
+                    self.pool.park(cursor, backend)
                 else:
-                    self.pool.recycle(cursor)
+                    self.pool.recycle(cursor, backend)
             self.count(frames_decoded=cursor.packets_decoded - decoded_before)
 
     def count(self, **amounts: int) -> None:
@@ -153,15 +155,35 @@ class Engine:
             return self._counts.copy()
 
 
+def _backend_for(video: Video, options: Decode) -> Backend:
+    setup = video.table.packets.setup
+    if setup is IMAGES:
+        return _IMAGES
+    if options.mode == "raw" and not (setup.pixel_format or "yuv").startswith(("yuv", "gray")):
+        return _PYAV  # torchcodec gives no palette indexes, for one.
+    return backend_of(options)
+
+
+def _converted(raw: Any, video: Video, options: Decode) -> Outcome:
+    if isinstance(raw, DecodeError):
+        return raw
+    try:
+        return to_picture(raw, video.table.packets.orientation, options)
+    except DecodeError as error:
+        return error
+
+
 def _is_worth_staying(table: PacketTable, last: int, after: Next) -> bool:
     """Whether to keep the decoder at `last`, at the price of its memory and a few packets."""
-    if last + 1 == len(table) or after.follows is False:
+    if table.packets.setup is IMAGES:
+        return False
+    if last + 1 == len(table):
         return after.overlap > 0
-    if after.overlap:
-        return True
+    if after.follows is not None:
+        return after.follows
     # A frame's packets may lie past it, so ask what the next frame would cost from its start.
     saved = table.stop_of(last + 1) - 1 - table.start_of(last + 1)[0]
-    return saved >= (1 if after.follows else _WORTH_PARKING)
+    return saved >= _WORTH_PARKING
 
 
 def _spoiled(video: Video, frames: list[int], packet: int) -> set[int]:

@@ -5,7 +5,7 @@ import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Sequence
 
-from paimon_video.decode.backend import Decoder
+from paimon_video.decode.backend import Backend, Decoder
 from paimon_video.decode.cursor import Cursor
 from paimon_video.decode.videos import Video
 from paimon_video.media.codec import CodecSetup
@@ -14,7 +14,6 @@ from paimon_video.options import Decode
 # A keyframe resets these completely. Others remember parameter sets through a reset, which
 # could spoil an earlier part of the video, and a new decoder costs them little.
 _REUSABLE = {"av1", "vp8", "vp9"}
-_CURSORS_PER_VIDEO = 256
 
 _CONTEXT_BYTES = 512 << 10
 _PICTURES_IN_A_DECODER = 8
@@ -44,11 +43,12 @@ class DecoderPool:
         self._cursors: defaultdict[Hashable, list[Cursor]] = defaultdict(list)
         self._spares: defaultdict[Hashable, list[Decoder]] = defaultdict(list)
 
-    def lend(self, video: Video, backend: type[Decoder], frames: Sequence[int]) -> Cursor:
+    def lend(self, video: Video, backend: Backend, frames: Sequence[int]) -> Cursor:
         """Return the cursor that is closest to `frames`, or a new one at their start."""
-        setup = video.table.packets.setup
+        setup, start = video.table.packets.setup, video.table.start_of(frames[0])[0]
         with self._lock:
-            able = [c for c in self._cursors.get((video, backend), ()) if c.reaches(frames)]
+            near = self._cursors.get((video, backend), ())
+            able = [c for c in near if c.origin <= start <= c.next_packet and c.reaches(frames)]
             if able:
                 cursor = max(able, key=lambda cursor: cursor.next_packet)
                 self._remove(cursor)
@@ -56,26 +56,24 @@ class DecoderPool:
             spare = self._spares.get((setup, backend), [None])[-1]
             if spare is not None:
                 self._remove(spare)
-        decoder = spare or backend(setup)
+        decoder = spare or backend.decoder(setup, backend.device)
         self.alive.add(decoder)
         return Cursor(video, decoder, frames[0])
 
-    def park(self, cursor: Cursor) -> None:
+    def park(self, cursor: Cursor, backend: Backend) -> None:
         """Keep a cursor where it stands."""
-        key = cursor.video, type(cursor.decoder)
+        key = cursor.video, backend
         size = decoder_bytes(cursor.video.table.packets.setup, len(cursor.kept))
         with self._lock:
             self._cursors[key].append(cursor)
-            if len(self._cursors[key]) > _CURSORS_PER_VIDEO:
-                self._remove(self._cursors[key][0])
             self._add(cursor, key, size)
 
-    def recycle(self, cursor: Cursor) -> None:
+    def recycle(self, cursor: Cursor, backend: Backend) -> None:
         """Keep only the decoder, for any video that is encoded in the same way."""
         packets = cursor.video.table.packets
         if packets.setup.codec in _REUSABLE and not packets.side_data:
             cursor.decoder.reset()
-            key = packets.setup, type(cursor.decoder)
+            key = packets.setup, backend
             with self._lock:
                 self._spares[key].append(cursor.decoder)
                 self._add(cursor.decoder, key, decoder_bytes(packets.setup))

@@ -10,7 +10,7 @@ from paimon_video.media.codec import CodecSetup, Extras, make_packet, open_decod
 
 
 class PyAvDecoder:
-    def __init__(self, setup: CodecSetup) -> None:
+    def __init__(self, setup: CodecSetup, device: str) -> None:
         self._context = open_decoder(setup)
 
     def decode(self, data: Data, number: int, extras: Extras | None) -> list[av.VideoFrame]:

@@ -29,14 +29,15 @@ def _value(names: tuple[str, ...], name: str) -> int:
 class RawFrame:
     """A torchcodec frame, which becomes a PyAV frame so that both backends convert alike."""
 
-    def __init__(self, frame: Any) -> None:
-        self._frame = frame
+    def __init__(self, frame: Any, converter: Any) -> None:
+        self._frame, self._converter = frame, converter
         self.pts = frame.pts
 
     def to_av(self) -> av.VideoFrame:
         raw = self._frame
         if not raw.pixel_format.startswith(("yuv", "gray")) or raw.pixel_format.endswith("be"):
-            return self._other_to_av()
+            rgb = self.to_rgb().permute(1, 2, 0).contiguous().numpy()
+            return av.VideoFrame.from_ndarray(rgb, format="rgb24")
         frame = av.VideoFrame(raw.width, raw.height, raw.pixel_format)
         for plane, samples in zip(frame.planes, raw.planes, strict=True):
             source = samples.numpy()
@@ -45,13 +46,13 @@ class RawFrame:
         frame.color_range = _value(_COLOR_RANGES, raw.color_range)
         return frame
 
-    def _other_to_av(self) -> av.VideoFrame:
-        rgb = ColorConverter(device="cpu").convert(self._frame).data.permute(1, 2, 0)
-        return av.VideoFrame.from_ndarray(rgb.contiguous().numpy(), format="rgb24")
+    def to_rgb(self) -> Any:
+        """Return uint8 `[3, H, W]` on the frame's device, converted by torchcodec."""
+        return self._converter.convert(self._frame).data
 
 
 class TorchcodecDecoder:
-    def __init__(self, setup: CodecSetup) -> None:
+    def __init__(self, setup: CodecSetup, device: str) -> None:
         parameters = VideoCodecParameters(
             setup.codec,
             time_base=Fraction(1),
@@ -66,7 +67,8 @@ class TorchcodecDecoder:
             video_delay=setup.reorder_depth,
         )
         try:
-            self._decoder = VideoPacketDecoder(parameters, device="cpu")
+            self._decoder = VideoPacketDecoder(parameters, device=device)
+            self._converter = ColorConverter(device=device)
         except (RuntimeError, ValueError) as error:
             raise DecodeError(
                 f"torchcodec cannot decode {setup.codec} ({error}); use backend='pyav'"
@@ -80,10 +82,10 @@ class TorchcodecDecoder:
             frames = self._decoder.decode(packet)
         except RuntimeError as error:
             raise PacketError(str(error)) from error
-        return [RawFrame(frame) for frame in frames]
+        return [RawFrame(frame, self._converter) for frame in frames]
 
     def drain(self) -> list[RawFrame]:
-        return [RawFrame(frame) for frame in self._decoder.drain()]
+        return [RawFrame(frame, self._converter) for frame in self._decoder.drain()]
 
     def reset(self) -> None:
         self._decoder.reset()

@@ -6,13 +6,16 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 from cachetools import LRUCache
 
+from paimon_video.decode.cuda import FallbackWatch
+from paimon_video.decode.images import image_table
 from paimon_video.errors import DecodeError
 from paimon_video.media.index import Build, build_table
 from paimon_video.media.packets import PacketTable
 from paimon_video.media.source import ByteSource
-from paimon_video.table.cells import ByteRange
+from paimon_video.table.cells import ByteRange, Encoded, ImageRun
 from paimon_video.table.files import Files
 
 _MAX_TABLE_BYTES = 256 << 20
@@ -35,17 +38,18 @@ class Videos:
     def __init__(self, files: Files, remember: Remember = lambda where, build: build()) -> None:
         self._files = files
         self._remember = remember
+        self.fallbacks = FallbackWatch()
         self._lock = threading.Lock()
-        self._opening: dict[ByteRange, Future[None]] = {}
+        self._opening: dict[Encoded, Future[None]] = {}
         # A str is the reason why a video cannot be read, which may have taken long to find.
-        self._known: LRUCache[ByteRange, Video | str] = LRUCache(_MAX_TABLE_BYTES, _size)
+        self._known: LRUCache[Encoded, Video | str] = LRUCache(_MAX_TABLE_BYTES, _size)
 
-    def if_open(self, where: ByteRange) -> Video | None:
+    def if_open(self, where: Encoded) -> Video | None:
         with self._lock:
             video = self._known.get(where)
         return video if isinstance(video, Video) else None
 
-    def open(self, where: ByteRange) -> Video:
+    def open(self, where: Encoded) -> Video:
         while True:
             with self._lock:
                 video, other_thread = self._known.get(where), self._opening.get(where)
@@ -59,16 +63,11 @@ class Videos:
                 raise DecodeError(video)
             return video
 
-    def _load(self, where: ByteRange) -> Video | str:
-        files, (uri, start, length) = self._files, where
+    def _load(self, where: Encoded) -> Video | str:
         try:
-            source = ByteSource(
-                length if length >= 0 else files.size(uri) - start,
-                lambda offset, count: files.read(uri, start + offset, count),
-            )
             video: Video | str
             try:
-                video = Video(source, build_table(source, partial(self._remember, where)))
+                video = self._images(where) if isinstance(where, ImageRun) else self._video(where)
             except DecodeError as error:
                 video = str(error)
             with self._lock:
@@ -77,6 +76,22 @@ class Videos:
         finally:
             with self._lock:
                 self._opening.pop(where).set_result(None)
+
+    def _video(self, where: ByteRange) -> Video:
+        files, (uri, start, length) = self._files, where
+        source = ByteSource(
+            length if length >= 0 else files.size(uri) - start,
+            lambda offset, count: files.read(uri, start + offset, count),
+        )
+        return Video(source, build_table(source, partial(self._remember, where)))
+
+    def _images(self, run: ImageRun) -> Video:
+        sizes = run.sizes
+        if sizes.min() < 0:
+            sizes = np.where(sizes < 0, self._files.size(run.uri) - run.offsets, sizes)
+        read = run.spill.read if run.spill else partial(self._files.read, run.uri)
+        source = ByteSource(int((run.offsets + sizes).max()), read)
+        return Video(source, image_table(run.offsets, sizes))
 
 
 def _size(video: Video | str) -> int:

@@ -1,5 +1,6 @@
 """Per-frame columns, as users hold them, to an Arrow table."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from paimon_video.errors import ArgumentTypeError, DataError
+from paimon_video.table.values import is_array
+
+_IMAGE = re.compile(rb"\x89PNG\r\n|\xff\xd8\xff|RIFF....WEBP", re.DOTALL)
 
 # Paimon has no unsigned, half or large types, and takes large_binary to mean BLOB.
 _STORED_AS = {
@@ -37,7 +41,8 @@ def to_table(rows: Any, owner: str) -> pa.Table:
     for name, values in rows.items():
         try:
             array = _to_array(values)
-            columns[name] = array.cast(_stored_type(array.type))
+            kind = pa.large_binary() if _holds_images(array) else _stored_type(array.type)
+            columns[name] = array.cast(kind)
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
             raise DataError(
                 f"The column {name!r} of {owner} must hold one value for each frame: {error}"
@@ -56,13 +61,33 @@ def _to_array(values: Any) -> pa.Array:
     if isinstance(values, list | tuple):
         # Arrays or tensors, one for each frame. Arrow itself takes only flat NumPy arrays.
         shapes = {getattr(value, "shape", None) for value in values}
-        if len(shapes) == 1 and None not in shapes:
+        if len(shapes) == 1 and None not in shapes and not isinstance(values[0], bytes):
             values = np.stack([_to_numpy(value) for value in values])
+    if isinstance(values, np.ndarray) and values.dtype.kind == "S":
+        return pa.array([_with_trailing_zeros(value) for value in values.tolist()], pa.binary())
     values = _to_numpy(values) if hasattr(values, "detach") else values
     if not isinstance(values, np.ndarray) or values.ndim < 2:
         return pa.array(values)
     inner = _to_array(values.reshape(len(values) * values.shape[1], *values.shape[2:]))
     return pa.ListArray.from_arrays(np.arange(len(values) + 1) * values.shape[1], inner)
+
+
+def is_image(value: Any) -> bool:
+    return isinstance(value, bytes | bytearray) and _IMAGE.match(value) is not None
+
+
+def _holds_images(array: pa.Array) -> bool:
+    """Images become a BLOB column, from which one can be read without its neighbours."""
+    if not pa.types.is_binary(array.type):
+        return False
+    return is_image(next((cell.as_py() for cell in array if cell.is_valid), None))
+
+
+def _with_trailing_zeros(value: bytes) -> bytes:
+    """NumPy's byte strings drop zeros at their end, where a WebP file may have them."""
+    is_webp = value.startswith(b"RIFF") and is_image(value)
+    missing = 8 + int.from_bytes(value[4:8], "little") - len(value) if is_webp else 0
+    return value + bytes(missing if 0 < missing < 4096 else 0)
 
 
 def _to_numpy(value: Any) -> Any:
@@ -72,6 +97,6 @@ def _to_numpy(value: Any) -> Any:
 def _stored_type(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_dictionary(kind):
         return _stored_type(kind.value_type)
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+    if is_array(kind):
         return pa.list_(_stored_type(kind.value_type))
     return _STORED_AS.get(kind, kind)

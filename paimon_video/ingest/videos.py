@@ -15,7 +15,7 @@ from paimon_video import checks
 from paimon_video.errors import ArgumentError, ArgumentTypeError, DataError, PaimonVideoError
 from paimon_video.ingest.files import VideoFile, check_video
 from paimon_video.ingest.rows import to_table
-from paimon_video.ingest.writer import EPISODE, FRAME, CheckedEpisode, Destination
+from paimon_video.ingest.writer import EPISODE, FRAME, CheckedEpisode, Destination, without_keys
 from paimon_video.table.location import Location, Options
 
 PathLike = str | os.PathLike[str]
@@ -80,8 +80,10 @@ def _paths(item: PathLike | Episode) -> dict[str, str]:
     return {column: os.fspath(path) for column, path in videos.items()}
 
 
-def check_videos(paths: Iterable[str], progress: bool) -> dict[str, VideoFile]:
-    """Check every file, and report all the bad ones at once."""
+def check_videos(
+    paths: Iterable[str], progress: bool, origins: Mapping[str, str] | None = None
+) -> dict[str, VideoFile]:
+    """Check every file, and report all the bad ones at once, each after its origin."""
     distinct = list(dict.fromkeys(paths))
     executor = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
     try:
@@ -90,10 +92,12 @@ def check_videos(paths: Iterable[str], progress: bool) -> dict[str, VideoFile]:
         results = dict(zip(distinct, bar, strict=True))
     finally:
         executor.shutdown(cancel_futures=True)
-    if errors := [result for result in results.values() if isinstance(result, PaimonVideoError)]:
-        lines = [str(error) for error in errors[:_PROBLEMS_SHOWN]]
+    errors = {path: error for path, error in results.items() if isinstance(error, PaimonVideoError)}
+    if errors:
+        lines = [f"{origins[path] if origins else ''}{error}" for path, error in errors.items()]
         summary = f"{len(errors)} of {len(distinct)} videos are bad, so nothing was imported."
-        raise type(errors[0])("\n".join([*lines, summary])) from errors[0]
+        first = next(iter(errors.values()))
+        raise type(first)("\n".join([*lines[:_PROBLEMS_SHOWN], summary])) from first
     return {path: file for path, file in results.items() if isinstance(file, VideoFile)}
 
 
@@ -125,13 +129,9 @@ def checked_episode(
             f"In {name}, the video of {column!r} has {max(left, 0)} frames"
             f"{f' from frame {first} on' if first else ''}, but {other}.{hint}"
         )
-    if FRAME in table.column_names and table[FRAME].to_pylist() == list(range(count)):
-        table = table.drop_columns(FRAME)
-    taken = {EPISODE, FRAME}.intersection([*table.column_names, *cameras])
-    if clashes := taken | {*cameras} & {*table.column_names, "timestamp"}:
-        raise ArgumentError(
-            f"In {name}, rename or drop the columns {sorted(clashes)}: the import fills them."
-        )
+    table = without_keys(table, name)
+    if clashes := {*cameras} & {*table.column_names, "timestamp", EPISODE, FRAME}:
+        raise ArgumentError(f"In {name}, {sorted(clashes)} cannot also name a video column.")
     if "timestamp" not in table.column_names:
         seconds = next(iter(cameras.values())).seconds[first : first + count]
         columns = dict(zip(table.column_names, table.columns, strict=True))

@@ -1,8 +1,10 @@
 """Append episodes to a table in one commit."""
 
+import itertools
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,9 +20,10 @@ from paimon_video.errors import ArgumentError, DataError, StorageError
 from paimon_video.ingest.files import VideoFile
 from paimon_video.table.location import Location, Options, find_table, resolve, storage_errors
 from paimon_video.table.query import Query
+from paimon_video.table.selection import GROUP_KEY, ORDER_KEY
 from paimon_video.table.snapshot import PinnedScan
 
-EPISODE, FRAME = "episode_index", "frame_index"
+EPISODE, FRAME = GROUP_KEY, ORDER_KEY
 
 logger = logging.getLogger("paimon_video")
 
@@ -39,27 +42,53 @@ class CheckedEpisode:
         return [*self.rows.column_names, *self.videos]
 
 
+def without_keys(rows: pa.Table, name: str) -> pa.Table:
+    """Drop a `frame_index` that counts from 0, as ours will, and refuse other keys."""
+    if FRAME in rows.column_names and rows[FRAME].to_pylist() == list(range(rows.num_rows)):
+        rows = rows.drop_columns(FRAME)
+    if taken := sorted({EPISODE, FRAME}.intersection(rows.column_names)):
+        raise ArgumentError(
+            f"In {name}, rename or drop the columns {taken}: the import fills them."
+        )
+    return rows
+
+
 class Destination:
     """A table to write to, which need not exist yet."""
 
     def __init__(self, location: Location, options: Options) -> None:
         self._catalog, self._name = resolve(location, options)
 
-    def append(self, episodes: Sequence[CheckedEpisode], progress: bool) -> MultimodalTable:
-        """Write all of `episodes`, or leave the table as it was."""
-        _check_alike(episodes)
-        table = find_table(self._catalog, self._name)
+    def append(self, episodes: Iterable[CheckedEpisode], progress: bool) -> MultimodalTable:
+        """Write all of `episodes`, or leave the table as it was.
+
+        A list is checked whole before anything is written. An iterator is taken one by one.
+        """
+        rest = iter(episodes)
+        known = list(rest if isinstance(episodes, list) else itertools.islice(rest, 1))
+        if not known:
+            raise ArgumentError("There is nothing to import.")
+        first, table = known[0], find_table(self._catalog, self._name)
         is_new = table is None
-        schema = _new_schema(episodes) if table is None else _fitting_schema(table, episodes[0])
-        rows = [_conform(episode, schema) for episode in episodes]
-        with storage_errors(f"Cannot import into {self._name}"):
-            try:
-                table = table or self._create(schema, list(episodes[0].videos))
-                _write(table, schema, episodes, rows, progress)
-            except BaseException:
-                if is_new and table is not None and _latest_snapshot(table) is None:
-                    self._catalog.drop_table(self._name, ignore_if_not_exists=True)
-                raise
+        for episode in known:
+            _check_alike(episode, first)
+        schema = _new_schema(known) if table is None else _fitting_schema(table, first)
+        conformed = itertools.chain(
+            [_conform(episode, first, schema) for episode in known],
+            (_conform(episode, first, schema) for episode in rest),
+        )
+        total = len(known) if isinstance(episodes, list) else None
+        try:
+            with storage_errors(f"Cannot create {self._name}"):
+                table = table or self._create(schema, list(first.videos))
+            with tqdm(
+                conformed, "Writing", total, False, unit="episode", disable=not progress
+            ) as bar:
+                _write(table, schema, bar)
+        except BaseException:
+            if is_new and table is not None and _latest_snapshot(table) is None:
+                self._catalog.drop_table(self._name, ignore_if_not_exists=True)
+            raise
         return table
 
     def _create(self, schema: pa.Schema, videos: list[str]) -> MultimodalTable:
@@ -68,15 +97,12 @@ class Destination:
         return connection.create_table(self._name, schema=schema, options=options)
 
 
-def _check_alike(episodes: Sequence[CheckedEpisode]) -> None:
-    first = episodes[0]
-    for episode in episodes:
-        different = {*episode.videos} ^ {*first.videos} or {*episode.columns} ^ {*first.columns}
-        if different:
-            raise ArgumentError(
-                f"{episode.name} and {first.name} must have the same columns, "
-                f"but only one of them has {sorted(different)}."
-            )
+def _check_alike(episode: CheckedEpisode, first: CheckedEpisode) -> None:
+    if different := {*episode.videos} ^ {*first.videos} or {*episode.columns} ^ {*first.columns}:
+        raise ArgumentError(
+            f"{episode.name} and {first.name} must have the same columns, "
+            f"but only one of them has {sorted(different)}."
+        )
 
 
 def _new_schema(episodes: Sequence[CheckedEpisode]) -> pa.Schema:
@@ -113,7 +139,8 @@ def _fitting_schema(table: MultimodalTable, episode: CheckedEpisode) -> pa.Schem
     return schema
 
 
-def _conform(episode: CheckedEpisode, schema: pa.Schema) -> dict[str, Any]:
+def _conform(episode: CheckedEpisode, first: CheckedEpisode, schema: pa.Schema) -> CheckedEpisode:
+    _check_alike(episode, first)
     columns = {}
     for name in episode.rows.column_names:
         values, kind = episode.rows[name], schema.field(name).type
@@ -124,64 +151,60 @@ def _conform(episode: CheckedEpisode, schema: pa.Schema) -> dict[str, Any]:
                 f"The column {name!r} of {episode.name} is {values.type}, which does not fit "
                 f"the table's {kind}: {error}"
             ) from error
-    return columns
+    return replace(episode, rows=pa.table(columns))
 
 
 class _Videos:
     """pypaimon's reader factory and reader in one, serving each file with its index."""
 
-    def __init__(self, episodes: Sequence[CheckedEpisode]) -> None:
-        self._files = {file.path: file for e in episodes for file in e.videos.values()}
+    def __init__(self) -> None:
+        self.files: dict[str, VideoFile] = {}
 
     def create(self, uri: str) -> "_Videos":
         return self
 
     def new_input_stream(self, uri: str) -> Any:
-        return self._files[uri].open()
+        return self.files[uri].open()
 
 
-def _write(
-    table: MultimodalTable,
-    schema: pa.Schema,
-    episodes: Sequence[CheckedEpisode],
-    rows: Sequence[dict[str, Any]],
-    progress: bool,
-) -> None:
-    base, first_number = _latest_snapshot(table), _next_episode(table)
-    raw = table.raw_table.copy({"blob.copy-buffer-size": "4 mb"})
-    builder = raw.new_batch_write_builder()
-    writer, commit = builder.new_write(), builder.new_commit()
-    try:
+def _write(table: MultimodalTable, schema: pa.Schema, episodes: Iterable[CheckedEpisode]) -> None:
+    doing, videos = f"Cannot import into {table.name}", _Videos()
+    with storage_errors(doing):
+        base, first_number = _latest_snapshot(table), _next_episode(table)
+        builder = table.raw_table.copy({"blob.copy-buffer-size": "4 mb"}).new_batch_write_builder()
+        writer, commit = (
+            builder.new_write().with_blob_uri_reader_factory(videos),
+            builder.new_commit(),
+        )
+    with closing(writer), closing(commit):
         messages = []
         try:
-            writer.with_blob_uri_reader_factory(_Videos(episodes))
-            bar = tqdm(episodes, "Writing", unit="episode", disable=not progress, leave=False)
-            for number, (episode, columns) in enumerate(zip(bar, rows, strict=True), first_number):
-                writer.write_arrow(_arrow_rows(schema, number, episode, columns))
-            messages = writer.prepare_commit()
-            if _latest_snapshot(table) != base and _next_episode(table) != first_number:
-                raise StorageError(
-                    f"Another writer added episodes to {table.name} during this import, "
-                    "so nothing was imported. Run it again."
-                )
+            # What the user's own iterator raises passes through unchanged.
+            for number, episode in enumerate(episodes, first_number):
+                videos.files |= {file.path: file for file in episode.videos.values()}
+                with storage_errors(doing):
+                    writer.write_arrow(_arrow_rows(schema, number, episode))
+            with storage_errors(doing):
+                messages = writer.prepare_commit()
+                if _latest_snapshot(table) != base and _next_episode(table) != first_number:
+                    raise StorageError(
+                        f"Another writer added episodes to {table.name} during this import, "
+                        "so nothing was imported. Run it again."
+                    )
         except BaseException:
             writer.abort()
             commit.abort(messages)
             raise
         for file in (file for message in messages for file in message.new_files):
-            if file.file_name.endswith(".video"):
+            if file.file_name.endswith((".video", ".blob")):
                 # pypaimon numbers a second pack by its rows, and so above a later replace_video.
                 file.min_sequence_number = file.max_sequence_number = 0
-        commit.commit(messages)  # Never aborted: a commit that raised may still have landed.
-    finally:
-        writer.close()
-        commit.close()
+        with storage_errors(doing):
+            commit.commit(messages)  # Never aborted: a commit that raised may still have landed.
 
 
-def _arrow_rows(
-    schema: pa.Schema, number: int, episode: CheckedEpisode, columns: dict[str, Any]
-) -> pa.Table:
-    count = episode.rows.num_rows
+def _arrow_rows(schema: pa.Schema, number: int, episode: CheckedEpisode) -> pa.Table:
+    rows, count = episode.rows, episode.rows.num_rows
     frames = range(episode.first_frame, episode.first_frame + count)
     values = {
         EPISODE: np.full(count, number),
@@ -189,8 +212,8 @@ def _arrow_rows(
         **{name: file.cells(frames) for name, file in episode.videos.items()},
     }
     arrays = [
-        columns[field.name]
-        if field.name in columns
+        rows[field.name]
+        if field.name in rows.column_names
         else pa.array(values.get(field.name, [None] * count), field.type)
         for field in schema
     ]

@@ -1,6 +1,7 @@
 """How `memory` is shared out, and the local shuffle that fits in it."""
 
 import contextlib
+import math
 
 import numpy as np
 
@@ -42,6 +43,9 @@ def _cost(recipe: Recipe, column: str) -> ColumnCost | None:
             gops = np.diff(table.start_frames_as_listed, append=len(table)).astype(float)
             around_a_frame = (gops**2).sum() / gops.sum()
             size = picture_bytes(table.packets.setup, decoded.options[column])
+            if decoded.index.selection.is_images(column):  # Only decoding one shows its size.
+                shape, dtype = decoded.picture_type(column, video)
+                size = math.prod(shape) * dtype.itemsize
             found.append((size, decoder_bytes(table.packets.setup), around_a_frame))
     if not found:
         return None

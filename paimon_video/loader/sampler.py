@@ -43,5 +43,5 @@ class WindowSampler(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         current = self._schedule.begin()
         for indices in current.batches():
-            yield [EpochIndex(index, current.epoch) for index in indices.tolist()]
+            yield [EpochIndex(index, current.seed_and_epoch) for index in indices.tolist()]
         current.finish()

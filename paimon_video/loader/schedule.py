@@ -20,7 +20,7 @@ class Pass:
 
     def __init__(self, position: Position, order: EpochOrder, rank: int) -> None:
         self._position = position
-        self.epoch = position.epoch
+        self.seed_and_epoch = position.seed, position.epoch
         stage = position.stages[-1]
         self._batch_size = stage.batch_size
         samples, self.pieces = order.share(position.stages, rank)

@@ -92,7 +92,9 @@ def _size(picture: Planes) -> int:
 
 def _compact(picture: Planes) -> Planes:
     """Copy a small picture out of FFmpeg's buffer, whose padding would dwarf it."""
-    return np.array(picture) if picture[0].size < 256 * 256 else picture
+    return (
+        np.array(picture) if isinstance(picture, tuple) and picture[0].size < 256 * 256 else picture
+    )
 
 
 class Tracks:

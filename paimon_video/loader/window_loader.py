@@ -10,17 +10,16 @@ from typing import Any
 
 import torch
 
-from paimon_video import checks
 from paimon_video.batch import Batch
 from paimon_video.dataset import ContiguousWindowDataset
 from paimon_video.loader import budget
-from paimon_video.loader.memory import Recycler, bytes_in, checked_device, map_tensors, pinned
 from paimon_video.loader.schedule import Pass, Schedule
 from paimon_video.loader.stats import Stats
 from paimon_video.loader.tracks import Tracks
-from paimon_video.loader.workers import Workers, default_threads
 from paimon_video.plan.order import Shuffle
 from paimon_video.process import ProcessLocal
+from paimon_video.reader.memory import Recycler, bytes_in, checked_device, map_tensors, pinned
+from paimon_video.reader.workers import Workers, thread_count
 
 
 class WindowLoader:
@@ -54,7 +53,7 @@ class WindowLoader:
             dataset, batch_size, shuffle, seed, drop_last, memory, rank, world_size
         )
         self.dataset, self.batch_size = dataset, self._schedule.batch_size
-        self._threads = default_threads() if threads is None else checks.integer(threads, "threads")
+        self._threads = thread_count(threads)
         self._device = checked_device(device)
         self._pins = self._device is not None and self._device.type == "cuda"
         self._batch_memory = budget.for_batches(memory, local=shuffle == "local")
@@ -117,7 +116,7 @@ class WindowLoader:
             tracks = Tracks(recipe, current.samples, current.pieces, engine, room)
         allocate = pinned if self._pins else Recycler(spares=len(recipe.decoded.options))
         for indices in current.batches():
-            batch = Batch(recipe, indices, current.epoch, allocate)
+            batch = Batch(recipe, indices, *current.seed_and_epoch, allocate)
             tasks = batch.tasks(
                 engine,
                 in_order=not schedule.shuffle,

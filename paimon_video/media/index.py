@@ -7,6 +7,7 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import av
@@ -35,6 +36,7 @@ class _Probe(NamedTuple):
 
     follows_timestamps: bool
     holds_frames_back: bool
+    pixel_format: str | None = None
 
 
 # The videos of a dataset mostly share their set-up, so one probe serves them all.
@@ -118,6 +120,8 @@ def _if_regular(
         in_decode_order and probe.holds_frames_back and may_reorder
     ):
         return None
+    if packets.setup.pixel_format is None:  # An MP4 header does not say, and NVDEC must be told.
+        packets = replace(packets, setup=replace(packets.setup, pixel_format=probe.pixel_format))
     return PacketTable.from_timestamps(packets, pts, keys, shown)
 
 
@@ -139,7 +143,7 @@ def _probe(source: ByteSource, packets: Packets, pts: Ints) -> _Probe:
     in_order = [frame.pts for frame in frames] == np.argsort(pts[:count]).tolist()
     # An interlaced picture may be stored as two packets.
     interlaced = packets.setup.codec == "h264" and any(frame.interlaced_frame for frame in frames)
-    probe = _Probe(in_order and not interlaced, context.reorder_depth > 0)
+    probe = _Probe(in_order and not interlaced, context.reorder_depth > 0, context.pix_fmt)
     if probe.follows_timestamps and count == _PROBE_PACKETS:
         if len(_probes) >= _MAX_PROBES:
             _probes.clear()

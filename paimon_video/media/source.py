@@ -42,7 +42,7 @@ class ByteSource:
         return ByteSource(self.size, read_at)
 
 
-class _File:
+class SourceFile:
     def __init__(self, source: ByteSource) -> None:
         self._source = source
         self._at = 0
@@ -65,7 +65,7 @@ def open_stream(source: ByteSource) -> Iterator[tuple[InputContainer, VideoStrea
     """Open the container and its first video stream."""
     try:
         container = av.open(
-            _File(source),
+            SourceFile(source),
             "r",
             # A playlist must not make FFmpeg open other files or URLs.
             container_options={"protocol_whitelist": "none"},

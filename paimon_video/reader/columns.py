@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,40 +11,32 @@ import numpy as np
 from paimon_video import checks
 from paimon_video.cache.session import CacheSession
 from paimon_video.cache.store import FrameCache
-from paimon_video.decode.backend import decoder_class
+from paimon_video.decode import cuda
+from paimon_video.decode.backend import backend_of
 from paimon_video.decode.engine import Engine, Next, Outcome
 from paimon_video.decode.videos import Videos
 from paimon_video.errors import ArgumentError, ArgumentTypeError, DecodeError
 from paimon_video.options import Decode
 from paimon_video.process import ProcessLocal
 from paimon_video.reader.sink import PictureType, type_of
-from paimon_video.table.cells import ByteRange
+from paimon_video.table.cells import Encoded
 from paimon_video.table.frames import FrameIndex
-from paimon_video.table.query import Query
+from paimon_video.table.selection import Selection
 
 DECODER_MEMORY = 256 << 20
 MAX_OPEN_FILES = 32
 
 logger = logging.getLogger("paimon_video")
 
-DecodeArgument = Decode | Mapping[str, Decode] | None
 
-
-def decode_options(
-    query: Query, columns: Sequence[str], decode: DecodeArgument
-) -> dict[str, Decode]:
-    """Return the options of each of `columns` that is decoded."""
-    shared = decode if isinstance(decode, Decode) else Decode()
-    named = {} if isinstance(decode, Decode) else checks.column_mapping(decode, columns, "decode")
-    for name, options in named.items():
-        if not isinstance(options, Decode):
-            raise ArgumentTypeError(f"decode[{name!r}] must be a Decode, not {options!r}.")
-        if name not in query.video_columns:
-            raise ArgumentError(f"decode names {name!r}, which is no video column of {query.name}.")
-    result = {name: named.get(name, shared) for name in columns if name in query.video_columns}
-    for options in result.values():
-        decoder_class(options.backend)  # Fail now rather than in a worker.
-    return result
+def _usable(options: Decode, cache: FrameCache | None) -> Decode:
+    """Fail now rather than in a worker."""
+    if options.on_gpu:
+        if cache is not None:
+            raise ArgumentError("A FrameCache holds frames decoded on the CPU; drop device='cuda'.")
+        options = replace(options, device=cuda.resolve(options.device))
+    backend_of(options)
+    return options
 
 
 def _new_videos(index: FrameIndex, cache: ProcessLocal[CacheSession] | None) -> Videos:
@@ -57,21 +50,27 @@ def _new_engine(videos: ProcessLocal[Videos], decoder_memory: int) -> Engine:
 class DecodedColumns:
     def __init__(
         self,
-        index: FrameIndex,
-        options: dict[str, Decode],
-        *,
-        masking: bool,
+        selection: Selection,
+        gaps: str,
+        on_error: str,
         cache: FrameCache | None,
         decoder_memory: int,
+        max_open_files: int,
     ) -> None:
-        self.index = index
-        self.options = options
-        self.masking = masking
+        if not isinstance(cache, FrameCache | None):
+            raise ArgumentTypeError(f"cache must be a FrameCache, not {cache!r}.")
+        self.masking = checks.one_of(on_error, "on_error", ("raise", "mask")) == "mask"
+        self.options = {name: _usable(given, cache) for name, given in selection.decodes.items()}
+        decoder_memory = checks.integer(decoder_memory, "decoder_memory", 0)
+        self.index = index = FrameIndex(
+            selection,
+            split_at_gaps=checks.one_of(gaps, "gaps", ("error", "split")) == "split",
+            max_open_files=checks.integer(max_open_files, "max_open_files"),
+        )
         self._cache = None
         if cache is not None:
-            if not isinstance(cache, FrameCache):
-                raise ArgumentTypeError(f"cache must be a FrameCache, not {cache!r}.")
-            self._cache = ProcessLocal(partial(CacheSession, cache, index, options, time.time_ns()))
+            session = partial(CacheSession, cache, index, self.options, time.time_ns())
+            self._cache = ProcessLocal(session)
         self.videos = ProcessLocal(partial(_new_videos, index, self._cache))
         self.engine = ProcessLocal(partial(_new_engine, self.videos, decoder_memory))
         self._logged: dict[tuple[str, int], str] = {}
@@ -107,7 +106,7 @@ class DecodedColumns:
             self._usual_types[column] = found
         return self._usual_types[column]
 
-    def _try_type(self, where: ByteRange, options: Decode) -> PictureType | None:
+    def _try_type(self, where: Encoded, options: Decode) -> PictureType | None:
         engine = self.engine.get()
         try:
             _, start_frames = engine.videos.open(where).table.starts

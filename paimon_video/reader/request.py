@@ -7,12 +7,15 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from paimon_video.decode.engine import Engine, Next, Outcome, runs
 from paimon_video.errors import ArgumentError, DataError, DecodeError, StorageError
+from paimon_video.reader.augmenter import Augmenter, MismatchError
 from paimon_video.reader.columns import DecodedColumns
-from paimon_video.reader.sink import Allocate, Form, MismatchError, Sink
+from paimon_video.reader.memory import Allocate
+from paimon_video.reader.sink import Form, PictureType, Sink
 from paimon_video.table.cells import NULL
 
 Task = Callable[[], None]
@@ -46,16 +49,18 @@ class FrameRequest:
         form: Form,
         padding: Padding | None = None,
         allocate: Allocate | None = None,
+        augmenter: Augmenter | None = None,
     ) -> None:
         self._columns, self._column, self._form = columns, column, form
         self._positions, self._padding = positions, padding
         self._sources = columns.index.cells[column].videos
-        self._sink = Sink(len(positions), positions.shape[1], form, allocate)
+        self._sink = Sink(positions.shape, form, columns.options[column], allocate, augmenter)
         self._videos, frames = columns.index.locate(column, positions)
         read = np.ones(positions.shape, bool) if padding is None else ~padding.where
         self._nulls = read & (self._videos == NULL)
         self._read = read & ~self._nulls
-        self.frame_numbers = np.where(self._read, frames, -1)
+        self._is_images = columns.index.selection.is_images(column)
+        self._frames = np.where(self._read, frames, -1)
         self.is_bad = self._nulls.copy()
 
     def tasks(
@@ -64,7 +69,7 @@ class FrameRequest:
         """Yield a task for each video; several where one holds more than 1/`pieces` of the work."""
         groups: defaultdict[tuple[int, Holder | None], defaultdict[int, Slots]]
         groups = defaultdict(lambda: defaultdict(list))
-        videos, frames = self._videos[self._read].tolist(), self.frame_numbers[self._read].tolist()
+        videos, frames = self._videos[self._read].tolist(), self._frames[self._read].tolist()
         for video, frame, slot in zip(videos, frames, _slots_of(self._read), strict=True):
             holder = holders[slot[0]][self._column, video] if holders else None
             groups[video, holder][frame].append(slot)
@@ -94,16 +99,20 @@ class FrameRequest:
         try:
             for frame, picture in pictures():
                 if isinstance(picture, DecodeError):
-                    self._fail(video, slots[frame], f"frame {frame} of its video: {picture}")
+                    where = "" if self._is_images else f"frame {frame} of its video: "
+                    self._fail(video, slots[frame], f"{where}{picture}")
                 else:
                     self._sink.put(picture, slots[frame])
         except MismatchError as error:
-            raise DataError(
-                f"Frames that are stacked together differ in resolution or type, {error}, at "
-                f"{self._describe(slots[frame][0])}. Pass decode=Decode(size=(height, width))."
-            ) from None
+            raise self._mismatch(error, slots[frame][0]) from None
         except StorageError as error:
             raise type(error)(f"Cannot read {self._describe(slots[frame][0])}. {error}") from error
+
+    def _mismatch(self, error: MismatchError, slot: tuple[int, int]) -> DataError:
+        return DataError(
+            f"Frames that go together differ in resolution or type, {error}, at "
+            f"{self._describe(slot)}. Pass decode=Decode(size=(height, width))."
+        )
 
     def _describe(self, slot: tuple[int, int]) -> str:
         return self._columns.index.describe(self._column, int(self._positions[slot]))
@@ -122,7 +131,7 @@ class FrameRequest:
         if not lists and self._nulls.any():
             self._fail(NULL, _slots_of(self._nulls), "the frame is NULL")
         for slot in _slots_of(self.is_bad & ~self._nulls if lists else self.is_bad):
-            self._blank(slot).fill(0)
+            self._sink.slot(*slot, self._type_at(slot))[...] = 0
         # In lists, a pad value that is no picture or pixel value stands as it was given.
         as_given: Slots = []
         if self._padding is not None:
@@ -139,29 +148,37 @@ class FrameRequest:
         return frames
 
     def _pad(self, slots: Slots, value: Any) -> None:
+        options = self._columns.options[self._column]
         for slot in slots:
-            frame = self._blank(slot)
+            picture: Any = np.empty(*self._type_at(slot))
             try:
-                frame[...] = value
+                picture[...] = value
             except (TypeError, ValueError, OverflowError) as error:
                 raise ArgumentError(
                     f"pad_values[{self._column!r}] must be a pixel value or a picture that fits "
-                    f"{list(frame.shape)} {frame.dtype}: {error}"
+                    f"{list(picture.shape)} {picture.dtype}: {error}"
                 ) from None
+            picture = torch.from_numpy(picture) if options.on_gpu else picture
+            self._sink.put(picture, [slot])
 
-    def _blank(self, slot: tuple[int, int]) -> NDArray[Any]:
+    def _type_at(self, slot: tuple[int, int]) -> PictureType:
         kind = self._sink.type_at(slot[0])
-        kind = kind or self._columns.picture_type(self._column, int(self._videos[slot]))
-        return self._sink.slot(*slot, kind)
+        return kind or self._columns.picture_type(self._column, int(self._videos[slot]))
+
+    def frame_numbers(self) -> NDArray[np.int64]:
+        """Return each frame's number in its video, or an image's order key; -1 for no frame."""
+        if self._is_images:
+            return np.where(self._read, self._columns.index.sequences.orders(self._positions), -1)
+        return self._frames
 
     def seconds(self) -> NDArray[np.float64]:
         """Return each frame's timestamp in its video; NaN where there is no frame."""
         seconds = np.full(self._read.shape, np.nan)
-        for video in set(self._videos[self._read].tolist()):
+        for video in () if self._is_images else set(self._videos[self._read].tolist()):
             here = self._read & (self._videos == video) & ~self.is_bad
             if here.any():
                 table = self._columns.videos.get().open(self._sources[video]).table
-                seconds[here] = table.seconds(self.frame_numbers[here])
+                seconds[here] = table.seconds(self._frames[here])
         return seconds
 
 

@@ -1,6 +1,8 @@
 """A video column as runs of frames, never as an object per row."""
 
 import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ from numpy.typing import NDArray
 from pypaimon.table.row.blob import VideoFrameDescriptor
 
 from paimon_video.errors import DataError
+from paimon_video.table.spill import Spill
 
 Int64s = NDArray[np.int64]
 
@@ -26,11 +29,33 @@ class ByteRange(NamedTuple):
     offset: int
     length: int
 
+    @property
+    def key(self) -> tuple[object, ...]:
+        return tuple(self)
+
+
+@dataclass(frozen=True, eq=False)
+class ImageRun:
+    """Images that lie in one file of the table, or in `spill`. They are read as a video is."""
+
+    uri: str
+    digest: str
+    offsets: Int64s
+    sizes: Int64s
+    spill: Spill | None = None
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.uri, self.digest
+
+
+Encoded = ByteRange | ImageRun
+
 
 class VideoCells(NamedTuple):
     """Run `n` begins at row `rows[n]` with frame `frames[n]` of `videos[ids[n]]`."""
 
-    videos: list[ByteRange]
+    videos: Sequence[Encoded]
     rows: Int64s
     ids: Int64s
     frames: Int64s
@@ -52,13 +77,30 @@ class VideoCells(NamedTuple):
         return self.ids[run], self.frames[run] + (rows - self.rows[run])
 
 
+class Runs:
+    """Compresses each row's (video id, frame) as it comes."""
+
+    def __init__(self) -> None:
+        self._runs: list[Int64s] = []
+        self._rows = 0
+
+    def add(self, ids: Int64s, frames: Int64s) -> None:
+        if len(ids):
+            begins = np.flatnonzero(np.r_[True, (np.diff(ids) != 0) | (np.diff(frames) != 1)])
+            self._runs.append(np.stack([begins + self._rows, ids[begins], frames[begins]]))
+            self._rows += len(ids)
+
+    def cells(self, videos: Sequence[Encoded]) -> VideoCells:
+        rows, ids, frames = np.concatenate(self._runs, axis=1)
+        return VideoCells(videos, rows, ids, frames, self._rows)
+
+
 class VideoCellsBuilder:
     def __init__(self, where: str) -> None:
         self._where = where
         self._ids: dict[bytes, int] = {}
         self._videos: list[ByteRange] = []
-        self._runs: list[Int64s] = []
-        self._rows = 0
+        self._runs = Runs()
 
     def add(self, cells: pa.Array) -> None:
         ids = np.full(len(cells), NULL)
@@ -71,9 +113,7 @@ class VideoCellsBuilder:
             ids[valid] = known[heads.indices.to_numpy()]
             numbers = pc.binary_slice(present, -_TAIL.size, 8 - _TAIL.size).cast(pa.binary(8))
             frames[valid] = np.frombuffer(numbers.buffers()[1], "<i8", len(numbers))
-        begins = np.flatnonzero(np.r_[True, (np.diff(ids) != 0) | (np.diff(frames) != 1)])
-        self._runs.append(np.stack([begins + self._rows, ids[begins], frames[begins]]))
-        self._rows += len(cells)
+        self._runs.add(ids, frames)
 
     def _id_of(self, head: bytes) -> int:
         if head not in self._ids:
@@ -89,5 +129,4 @@ class VideoCellsBuilder:
         return self._ids[head]
 
     def build(self) -> VideoCells:
-        rows, ids, frames = np.concatenate(self._runs, axis=1)
-        return VideoCells(self._videos, rows, ids, frames, self._rows)
+        return self._runs.cells(self._videos)

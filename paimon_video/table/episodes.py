@@ -8,8 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from paimon_video.errors import DataError
-
-Int64s = NDArray[np.int64]
+from paimon_video.table.cells import Int64s
 
 
 class Sequences(NamedTuple):
@@ -26,6 +25,11 @@ class Sequences(NamedTuple):
 
     def rows(self, positions: Int64s) -> Int64s:
         return positions if self.scan_rows is None else self.scan_rows[positions].astype(np.int64)
+
+    def orders(self, positions: Int64s) -> Int64s:
+        at = np.searchsorted(self.starts, positions, side="right") - 1
+        orders: Int64s = self.first_orders[at] + positions - self.starts[at]
+        return orders
 
     def identify(self, position: int) -> tuple[Any, int]:
         """Return the group key and the order key at `position`."""

@@ -8,7 +8,6 @@ from pypaimon.multimodal.query import ScanQuery, _PreFilterQuery
 from pypaimon.multimodal.table import MultimodalTable
 from pypaimon.table.file_store_table import FileStoreTable
 
-from paimon_video import checks
 from paimon_video.errors import ArgumentError, ArgumentTypeError
 from paimon_video.table.location import Location, Options, open_table
 
@@ -50,22 +49,6 @@ class Query:
     def video_columns(self) -> set[str]:
         return set(self.table.options.video_frame_fields())
 
-    def value_columns(self, columns: Any, group_key: str, order_key: str) -> list[str]:
-        """Check the keys, and return the columns to read: by default all that are selected."""
-        known, owner = list(self.table.field_names), f"the table {self.name}"
-        checks.known_columns([group_key], known, "group_key", owner)
-        checks.known_columns([order_key], known, "order_key", owner)
-        if group_key == order_key:
-            raise ArgumentError("group_key and order_key must name different columns.")
-        if columns is None:
-            selected = known if self.projection is None else self.projection
-            columns = [name for name in selected if name not in (group_key, order_key)]
-        names = checks.column_list(columns, known, "columns", owner)
-        if not names:
-            raise ArgumentError("columns must name at least one column besides the keys.")
-        if group_key in names or order_key in names:
-            raise ArgumentError(
-                f"columns must not include {group_key!r} or {order_key!r}: "
-                "every sample has its group and order keys already."
-            )
-        return names
+    @property
+    def columns(self) -> list[str]:
+        return list(self.table.field_names)

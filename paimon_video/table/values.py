@@ -1,9 +1,5 @@
 """The ordinary columns of a scan: in memory, or memory-mapped when they are large."""
 
-import contextlib
-import os
-import tempfile
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,20 +8,17 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from paimon_video.table.location import storage_errors
-from paimon_video.table.snapshot import PinnedScan
+from paimon_video.table.spill import DOING, Spill
 
 _MAX_BYTES_IN_MEMORY = 256 << 20
 
 
 class Values:
-    """Keeps `columns` of the batches that `scan` gave, in the order of the scan."""
+    """Keeps the columns of `schema` from `batches`, in their order."""
 
-    def __init__(
-        self, scan: PinnedScan, columns: list[str], batches: Iterable[pa.RecordBatch]
-    ) -> None:
-        self._scan = scan
-        self._schema = pa.schema([scan.schema.field(name) for name in columns])
-        self._path: str | None = None
+    def __init__(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
+        self._schema = schema
+        self.spill: Spill | None = None
         self._fill(batches)
 
     def take(self, column: str, rows: NDArray[np.int64]) -> pa.Array:
@@ -55,18 +48,16 @@ class Values:
         return pa.RecordBatch.from_arrays(arrays, schema=self._schema)
 
     def _spill(self, held: list[pa.RecordBatch], rest: Iterable[pa.RecordBatch]) -> None:
-        with storage_errors("Cannot keep the table's large columns in TMPDIR"):
-            handle, self._path = tempfile.mkstemp(prefix="paimon-video-", suffix=".arrow")
-            weakref.finalize(self, _remove, self._path, os.getpid())
-            with open(handle, "wb") as file, pa.ipc.new_file(file, self._schema) as writer:
-                while held:
-                    writer.write_batch(held.pop(0))
-                for batch in rest:
-                    writer.write_batch(batch)
-            self._map()
+        self.spill = Spill(".arrow")
+        with storage_errors(DOING), pa.ipc.new_file(self.spill.path, self._schema) as writer:
+            while held:
+                writer.write_batch(held.pop(0))
+            for batch in rest:
+                writer.write_batch(batch)
+        self._map(self.spill)
 
-    def _map(self) -> None:
-        reader = pa.ipc.open_file(pa.memory_map(self._path))
+    def _map(self, spill: Spill) -> None:
+        reader = pa.ipc.open_file(pa.memory_map(spill.path))
         self._use([reader.get_batch(n) for n in range(reader.num_record_batches)])
 
     def _use(self, batches: list[pa.RecordBatch]) -> None:
@@ -74,27 +65,17 @@ class Values:
         self._firsts = np.cumsum([0, *(batch.num_rows for batch in batches[:-1])])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_batches": []} if self._path else self.__dict__
+        return {**self.__dict__, "_batches": []} if self.spill else self.__dict__
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        if self._path:
-            try:
-                self._map()
-            except FileNotFoundError:  # The dataset that wrote it is gone, or on another machine.
-                self._path = None
-                self._fill(self._scan.batches())
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:
-        with contextlib.suppress(OSError):
-            os.remove(path)
+        if self.spill and not self.spill.is_lost:
+            self._map(self.spill)
 
 
 def is_numeric(kind: pa.DataType) -> bool:
     """Whether values of this type are numbers, booleans or arrays of them."""
-    while _is_array(kind):
+    while is_array(kind):
         kind = kind.value_type
     return bool(
         pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
@@ -104,7 +85,7 @@ def is_numeric(kind: pa.DataType) -> bool:
 def to_numpy(values: pa.Array) -> NDArray[Any] | None:
     """Return numeric values as one array, or None if any is NULL or their shapes differ."""
     shape = [len(values)]
-    while _is_array(values.type) and not values.null_count:
+    while is_array(values.type) and not values.null_count:
         lengths = values.value_lengths().to_numpy()
         if (lengths != lengths[:1]).any():
             return None
@@ -116,6 +97,6 @@ def to_numpy(values: pa.Array) -> NDArray[Any] | None:
     return array.reshape(shape)
 
 
-def _is_array(kind: pa.DataType) -> bool:
+def is_array(kind: pa.DataType) -> bool:
     types = pa.types
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))

@@ -144,7 +144,7 @@ def test_all_bad_files_are_reported_at_once(tmp_path):
         (pv.Episode({"video": A}, {"xx": range(60)}), "'xx'.*Did you mean 'x'"),
         (pv.Episode({"video": A}, {"x": [0.5] * 60}), "does not fit the table's int64"),
         (pv.Episode({"vidoe": A}, {"x": range(60)}), "'vidoe'"),
-        (pv.Episode({"video": A}, {"episode_index": [3] * 60}), "episode_index"),
+        (pv.Episode({"video": A}, {"episode_index": [3] * 60}), "rename or drop.*episode_index"),
         (b"bytes", "by its path"),
     ],
 )

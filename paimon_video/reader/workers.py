@@ -7,14 +7,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
+from paimon_video import checks
 from paimon_video.process import stop_if_asked, stop_when
 from paimon_video.reader.request import Task
 
 _MOST_DEFAULT_THREADS = 32
 
 
-def default_threads() -> int:
-    """Return this rank's share of the cores that the process may use."""
+def thread_count(threads: int | None) -> int:
+    """Return `threads`, by default this rank's share of the cores that the process may use."""
+    if threads is not None:
+        return checks.integer(threads, "threads")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     return max(1, min((cores or 1) // ranks_here, _MOST_DEFAULT_THREADS))

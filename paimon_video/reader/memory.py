@@ -1,4 +1,4 @@
-"""Memory for a loader's batches, and their way to a device."""
+"""Memory for batches, and their way to a device."""
 
 import math
 import weakref
@@ -11,9 +11,20 @@ import torch
 from numpy.typing import NDArray
 
 from paimon_video.errors import ArgumentError, BackendError
-from paimon_video.reader.sink import fresh_tensor
 
 _SMALLEST_RECYCLED = 1 << 20
+
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], torch.Tensor]
+
+
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    result: torch.dtype = getattr(torch, dtype.name)
+    return result
+
+
+def fresh_tensor(shape: tuple[int, ...], dtype: np.dtype[Any]) -> torch.Tensor:
+    # NumPy, unlike torch, asks for huge pages, which makes a large batch twice as fast to fill.
+    return torch.from_numpy(np.empty(shape, dtype))
 
 
 class Recycler:
@@ -50,7 +61,7 @@ def _give_back(recycler: Callable[[], Recycler | None], memory: NDArray[np.uint8
 
 
 def pinned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> torch.Tensor:
-    return torch.empty(shape, dtype=getattr(torch, dtype.name), pin_memory=True)
+    return torch.empty(shape, dtype=torch_dtype(dtype), pin_memory=True)
 
 
 def checked_device(device: torch.device | str | int | None) -> torch.device | None:

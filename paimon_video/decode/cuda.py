@@ -1,0 +1,81 @@
+"""All that is particular to decoding on a GPU. The rest runs on any torch device."""
+
+import logging
+from typing import Any
+
+import torch
+from torch.nn.functional import interpolate
+
+from paimon_video.errors import BackendError
+from paimon_video.media.codec import CodecSetup, Orientation
+from paimon_video.media.source import ByteSource, SourceFile
+from paimon_video.options import Decode
+
+logger = logging.getLogger("paimon_video")
+
+_LUMA = 0.299, 0.587, 0.114
+
+
+def resolve(device: str) -> str:
+    """Return the device with its index, since each thread has a current device of its own."""
+    if not torch.cuda.is_available():
+        raise BackendError(
+            f"Decode(device={device!r}) needs a CUDA GPU, but torch finds none. Use device='cpu'."
+        )
+    try:
+        current = torch.cuda.current_device()
+    except RuntimeError as error:
+        raise BackendError(
+            "CUDA cannot be used in this process, as happens in a forked worker. Use WindowLoader, "
+            f"or DataLoader(multiprocessing_context='spawn'). torch says: {error}"
+        ) from error
+    return f"cuda:{current}" if device == "cuda" else device
+
+
+def _fallback(source: ByteSource, device: str) -> Any:
+    from torchcodec.decoders import VideoDecoder
+
+    file = SourceFile(source.buffered())
+    return VideoDecoder(file, device=device, seek_mode="approximate").cpu_fallback
+
+
+class FallbackWatch:
+    """torchcodec's packet decoder falls back to the CPU silently. Its file decoder tells."""
+
+    def __init__(self) -> None:
+        self._seen: dict[CodecSetup, object] = {}
+        self._has_warned = False
+
+    def check(self, source: ByteSource, setup: CodecSetup, device: str) -> None:
+        token = object()
+        if self._has_warned or self._seen.setdefault(setup, token) is not token:
+            return
+        try:
+            reason = _fallback(source, resolve(device))
+        except BackendError:
+            del self._seen[setup]
+            raise
+        except (RuntimeError, ValueError) as error:
+            reason = f"torchcodec could not tell: {error}"
+        if reason:
+            self._has_warned = True
+            logger.warning(
+                "NVDEC does not decode this %s video of %d×%d, so it is decoded on the CPU and "
+                "then copied to %s. %s",
+                *(setup.codec, setup.width, setup.height, device, reason),
+            )
+
+
+def finish(rgb: torch.Tensor, orientation: Orientation, options: Decode) -> torch.Tensor:
+    """Turn, resize and gray a uint8 `[3, H, W]` picture on its own device."""
+    if orientation.transpose:
+        rgb = rgb.transpose(1, 2)
+    if flips := [axis for axis, flip in enumerate(orientation[1:], 1) if flip]:
+        rgb = rgb.flip(flips)
+    size = options.output_size(*rgb.shape[1:])
+    if size == rgb.shape[1:] and options.mode == "rgb":
+        return rgb
+    picture = interpolate(rgb[None].float(), size, mode="bilinear", antialias=True)[0]
+    if options.mode == "gray":
+        picture = (picture * picture.new_tensor(_LUMA)[:, None, None]).sum(0, keepdim=True)
+    return picture.round().to(torch.uint8)

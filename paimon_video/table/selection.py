@@ -1,0 +1,108 @@
+"""Which columns a reader takes from a query, and which of them it decodes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+from pypaimon.schema.data_types import PyarrowFieldParser
+
+from paimon_video import checks
+from paimon_video.errors import ArgumentError, ArgumentTypeError
+from paimon_video.options import Decode
+from paimon_video.table.query import Query
+from paimon_video.table.values import is_array
+
+GROUP_KEY, ORDER_KEY = "episode_index", "frame_index"
+
+DecodeArgument = Decode | Mapping[str, Decode] | None
+
+
+@dataclass(frozen=True)
+class Selection:
+    query: Query
+    group_key: str
+    order_key: str
+    columns: list[str]
+    decodes: dict[str, Decode]
+    expand: str | None
+
+    @property
+    def scanned(self) -> list[str]:
+        first = [self.group_key, self.expand or self.order_key]
+        return [name for name in dict.fromkeys(first + self.columns) if name in self.query.columns]
+
+    def is_images(self, column: str) -> bool:
+        return column not in self.query.video_columns
+
+
+def select(
+    query: Query,
+    columns: Any,
+    group_key: str,
+    order_key: str,
+    decode: DecodeArgument,
+    expand: str | None,
+) -> Selection:
+    known, owner = query.columns, f"the table {query.name}"
+    if expand is None:
+        checks.known_columns([order_key], known, "order_key", owner)
+    else:
+        checks.known_columns([expand], known, "expand", owner)
+    if expand is None or group_key != GROUP_KEY:  # Expanded rows can go by their position.
+        checks.known_columns([group_key], known, "group_key", owner)
+    if group_key == order_key:
+        raise ArgumentError("group_key and order_key must name different columns.")
+    if columns is None:
+        selected = known if query.projection is None else query.projection
+        columns = [name for name in selected if name not in (group_key, order_key)]
+    names = checks.column_list(columns, known, "columns", owner)
+    if not names:
+        raise ArgumentError("columns must name at least one column besides the keys.")
+    if group_key in names or order_key in names:
+        raise ArgumentError(
+            f"columns must not include {group_key!r} or {order_key!r}: "
+            "every sample has its group and order keys already."
+        )
+    decodes = _decodes(query, names, decode, expand)
+    return Selection(query, group_key, order_key, names, decodes, expand)
+
+
+def _decodes(
+    query: Query, columns: list[str], decode: DecodeArgument, expand: str | None
+) -> dict[str, Decode]:
+    shared = decode if isinstance(decode, Decode) else Decode()
+    named = {} if isinstance(decode, Decode) else checks.column_mapping(decode, columns, "decode")
+    schema = PyarrowFieldParser.from_paimon_schema(query.table.fields)
+    if expand is not None and not is_array(schema.field(expand).type):
+        raise ArgumentError(
+            f"expand takes an array of images, which {expand!r} of {query.name} is not."
+        )
+    decodes = {
+        name: named.get(name, shared)
+        for name in columns
+        if name in named or name in query.video_columns or name == expand
+    }
+    for name, options in decodes.items():
+        if not isinstance(options, Decode):
+            raise ArgumentTypeError(f"decode[{name!r}] must be a Decode, not {options!r}.")
+        if name not in query.video_columns:
+            _check_images(
+                f"The column {name!r} of {query.name}", schema.field(name), options, expand
+            )
+    return decodes
+
+
+def _check_images(where: str, field: pa.Field, options: Decode, expand: str | None) -> None:
+    kind = field.type.value_type if is_array(field.type) else field.type
+    if not (pa.types.is_binary(kind) or pa.types.is_large_binary(kind)):
+        raise ArgumentError(
+            f"{where} is {field.type}, which cannot be decoded. Video columns can, and BLOB or "
+            "BINARY columns of images, or arrays of those."
+        )
+    if is_array(field.type) and expand is None:
+        raise ArgumentError(f"{where} holds a sequence in each row. Pass expand={field.name!r}.")
+    if options.on_gpu:
+        raise ArgumentError(
+            f"{where} holds images, which are decoded on the CPU. Use WindowLoader(device=...)."
+        )

@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+from torchvision.transforms import v2
+
+import paimon_video as pv
+from tests.support import clips, images, tables
+from tests.support.truth import plain_decode
+
+PATH = clips.clip("bt709.mp4")
+MASKS = np.stack([images.noise(n, 1, 16, (64, 96)) for n in range(12)])
+DECODE = {"mask": pv.Decode(mode="raw")}
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    rows = {"mask": [images.as_png(mask, 16) for mask in MASKS]}
+    return tables.imported(tmp_path_factory.mktemp("augment"), pv.Episode({"video": PATH}, rows, 0))
+
+
+def windows(table, augment, **arguments):
+    arguments = {"output": "tensors", "decode": DECODE, "window_size": 3, **arguments}
+    return pv.ContiguousWindowDataset(table, augment=augment, **arguments)
+
+
+def draws(batches):
+    keys = "frame_index", "crop_x", "crop_y", "flipped"
+    return sorted(row for b in batches for row in zip(*(b[k].tolist() for k in keys), strict=True))
+
+
+@settings(max_examples=40)
+@given(
+    st.builds(
+        pv.Augment,
+        crop=st.none() | st.integers(1, 64) | st.tuples(st.integers(1, 64), st.integers(1, 96)),
+        flip=st.sampled_from([0, 0.5, 1]),
+        mean=st.sampled_from([None, 0.5, (0.4, 0.5, 0.6)]),
+        std=st.sampled_from([None, 0.25, (0.2, 0.3, 0.4)]),
+        layout=st.sampled_from(["TCHW", "CTHW", "THWC"]),
+    )
+)
+def test_what_is_reported_is_what_was_done_to_frames_and_masks(table, augment):
+    dataset = windows(table, augment)
+    (batch,) = pv.WindowLoader(dataset, 10)
+    for n, sample in enumerate(dataset):
+        top, left, (height, width) = sample["crop_y"], sample["crop_x"], augment.crop or (64, 96)
+        for name, frames in {"video": np.stack(plain_decode(PATH)), "mask": MASKS}.items():
+            truth = frames[n : n + 3, :, top : top + height, left : left + width]
+            truth = truth[..., :: -1 if sample["flipped"] else 1]
+            if name == "video" and (augment.mean or augment.std):
+                mean, std = (
+                    np.reshape(v, (-1, 1, 1)) for v in (augment.mean or 0, augment.std or 1)
+                )
+                truth = ((truth / 255 - mean) / std).astype(np.float32)
+            truth = truth.transpose(["TCHW".index(axis) for axis in augment.layout])
+            assert sample[name].is_contiguous() and sample[name].numpy().dtype == truth.dtype
+            np.testing.assert_allclose(sample[name], truth, atol=1e-5)
+            assert np.array_equal(batch[name][n], sample[name])
+
+
+def test_draws_are_reproducible_and_differ_by_seed_and_epoch(table):
+    dataset = windows(table, pv.Augment(crop=32, flip=0.5))
+    loader = pv.WindowLoader(dataset, 4, shuffle=True, seed=3, threads=3)
+    first, second = draws(loader), draws(loader)
+    assert first != second != draws(pv.WindowLoader(dataset, 4, seed=4))
+    assert draws(pv.WindowLoader(dataset, 3, seed=3, threads=1)) == first
+    sampler = pv.WindowSampler(dataset, 4, seed=3)
+    workers = DataLoader(dataset, batch_sampler=sampler, num_workers=2, persistent_workers=True)
+    assert [draws(workers), draws(workers)] == [first, second]
+    sampler.set_epoch(0)
+    assert draws(workers) == first
+    plain = draws(DataLoader(dataset, 4))
+    dataset.set_epoch(1)
+    assert draws(DataLoader(dataset, 4)) != plain
+
+
+def test_every_position_is_drawn(table):
+    loader = pv.WindowLoader(windows(table, pv.Augment(crop=(62, 93), flip=0.25)), 10)
+    rows = np.array([row for _ in range(30) for row in draws(loader)])
+    assert {(x, y) for _, x, y, _ in rows} == {(x, y) for x in range(4) for y in range(3)}
+    assert 0.17 < rows[:, 3].mean() < 0.33
+
+
+def test_a_crop_lets_videos_of_different_sizes_share_a_batch(tmp_path):
+    table = tables.imported(tmp_path, PATH, clips.clip("rotation_90.mp4"))
+    dataset = tables.single_frames(table, augment=pv.Augment(crop=60, layout="THWC"), stride=30)
+    assert next(iter(pv.WindowLoader(dataset, 4)))["video"].shape == (4, 1, 60, 60, 3)
+    assert dataset[0]["video"][0].shape == (60, 60, 3)
+
+
+def test_crops_that_cannot_be(table):
+    with pytest.raises(pv.PaimonVideoError, match="larger than a frame"):
+        windows(table, pv.Augment(crop=65))[0]
+    with pytest.raises(pv.PaimonVideoError, match=r"share one crop.*size="):
+        windows(table, pv.Augment(crop=8), decode={"mask": pv.Decode(size=32)})[0]
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [{"crop": 0}, {"flip": 2}, {"mean": 128}, {"std": 0}, {"mean": (0, 1)}, {"layout": "HWC"}],
+)
+def test_bad_arguments(bad):
+    with pytest.raises(pv.PaimonVideoError, match=next(iter(bad))):
+        pv.Augment(**bad)
+
+
+def test_torchvision_transforms(table):
+    crop = v2.Compose([v2.CenterCrop(32), v2.ToDtype(torch.float32, scale=True)])
+    truth = crop(torch.from_numpy(np.stack(plain_decode(PATH)[:3])))
+    ways = [
+        {"column_transforms": {"video": crop}},
+        {"adapter": lambda s: {"video": crop(s["video"])}},
+    ]
+    for way in ways:
+        assert torch.equal(
+            next(iter(pv.WindowLoader(windows(table, None, **way), 2)))["video"][0], truth
+        )
