@@ -45,7 +45,7 @@ def test_demo_names_a_bad_file_without_a_traceback(tmp_path):
     assert "gone.mp4" in result.stderr and "Traceback" not in result.stderr
 
 
-def test_readme_code(tmp_path, monkeypatch):
+def test_code_of_the_readme_and_the_docs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(A, "a.mp4")
     shutil.copy(B, "b.mp4")
@@ -53,6 +53,10 @@ def test_readme_code(tmp_path, monkeypatch):
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
         exec(code, names)
     assert names["batch"]["video"].shape[1:] == (16, 3, 224, 224)
+    for page in sorted((ROOT / "docs").glob("*.md")):
+        for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+            exec(code, names)
+    assert names["views"]["video"].shape == (2, 3, 64, 96)
 
 
 def test_robot_windows(capsys):
