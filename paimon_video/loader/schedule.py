@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch.distributed
 
 from paimon_video import checks
@@ -28,7 +29,7 @@ class Pass:
 
     def batches(self) -> Iterator[Int64s]:
         for start in range(0, len(self.samples), self._batch_size):
-            yield self.samples[start : start + self._batch_size]
+            yield self.samples[start : start + self._batch_size].astype(np.int64)
 
     def count_consumed(self) -> None:
         stages = self._position.stages

@@ -5,7 +5,7 @@ is also why they use `RandomState`, whose stream NumPy keeps the same in all ver
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,9 @@ class EpochOrder:
 
     def share(self, stages: Sequence[Stage], rank: int) -> Share:
         """Return all that `rank` reads in the last of `stages`, padding included."""
-        left = np.arange(self._ends[-1])
+        left: Any = np.arange(
+            self._ends[-1], dtype=np.int32 if self._ends[-1] < 2**31 else np.int64
+        )
         *earlier, current = stages
         for number, stage in enumerate(earlier):
             is_left = np.zeros(self._ends[-1], bool)

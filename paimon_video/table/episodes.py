@@ -1,11 +1,10 @@
-"""Sort the rows of a scan into unbroken sequences."""
+"""Sort the rows of a scan into unbroken sequences, without an array over all the rows."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from paimon_video.errors import DataError
 from paimon_video.table.cells import Int64s
@@ -14,78 +13,105 @@ from paimon_video.table.cells import Int64s
 class Sequences(NamedTuple):
     """Runs of rows that share a group key and whose order key rises by one.
 
-    A *position* counts rows in the order of (group key, order key).
+    A *position* counts rows in the order of (group key, order key). From `jumps[n]` on, a row's
+    number in the scan is its position plus `shifts[n]`.
     """
 
     keys: pa.Array
     first_orders: Int64s
     starts: Int64s
     lengths: Int64s
-    scan_rows: NDArray[np.integer[Any]] | None  # By position; None if the scan came sorted.
+    jumps: Int64s
+    shifts: Int64s
 
     def rows(self, positions: Int64s) -> Int64s:
-        return positions if self.scan_rows is None else self.scan_rows[positions].astype(np.int64)
+        rows: Int64s = positions + self.shifts[self.jumps.searchsorted(positions, "right") - 1]
+        return rows
 
     def orders(self, positions: Int64s) -> Int64s:
-        at = np.searchsorted(self.starts, positions, side="right") - 1
+        at = self.starts.searchsorted(positions, "right") - 1
         orders: Int64s = self.first_orders[at] + positions - self.starts[at]
         return orders
 
     def identify(self, position: int) -> tuple[Any, int]:
         """Return the group key and the order key at `position`."""
-        at = int(np.searchsorted(self.starts, position, side="right")) - 1
+        at = int(self.starts.searchsorted(position, "right")) - 1
         return self.keys[at].as_py(), int(self.first_orders[at] + position - self.starts[at])
 
 
-def find_sequences(keys: pa.Table, table_name: str, split_at_gaps: bool) -> Sequences:
-    """Sort `keys`, which holds the group key and then the order key of every row."""
-    group_key, order_key = keys.column_names
-    _check_keys(keys, table_name)
-    order = pc.sort_indices(keys, [(group_key, "ascending"), (order_key, "ascending")])
-    rows = order.to_numpy()
-    is_sorted = bool((rows[1:] > rows[:-1]).all())
-    if not is_sorted:
-        keys = keys.take(order)
-    groups = keys[0].combine_chunks()
-    orders = keys[1].cast(pa.int64()).to_numpy()
-
-    same_group = pc.equal(groups[1:], groups[:-1]).to_numpy(zero_copy_only=False)
-    steps = np.diff(orders)
-    for at in np.flatnonzero(same_group & (steps == 0))[:1]:
-        raise DataError(
-            f"{table_name} has a duplicate: {group_key} {groups[at].as_py()!r} has "
-            f"{order_key} {orders[at]} twice. Filter or delete one of the rows."
-        )
-    gaps = same_group & (steps != 1)
-    for at in () if split_at_gaps else np.flatnonzero(gaps)[:1]:
-        raise DataError(
-            f"{group_key} {groups[at].as_py()!r} of {table_name} is not contiguous: "
-            f"{order_key} {orders[at]} is followed by {orders[at + 1]}. "
-            "Pass gaps='split' to keep each window within an unbroken run."
-        )
-    starts = np.flatnonzero(np.r_[True, ~same_group | gaps])
-    return Sequences(
-        keys=groups.take(starts),
-        first_orders=orders[starts],
-        starts=starts,
-        lengths=np.diff(starts, append=len(orders)),
-        scan_rows=None if is_sorted else rows.astype(np.min_scalar_type(len(rows))),
-    )
+def _same_as_before(groups: pa.Array) -> Any:
+    return pc.equal(groups[1:], groups[:-1]).to_numpy(zero_copy_only=False)
 
 
-def _check_keys(keys: pa.Table, table_name: str) -> None:
-    group_key, order_key = keys.column_names
-    for name in keys.column_names:
-        if keys[name].null_count:
+class SequencesBuilder:
+    """Keeps only the first row of each run in the scan, and sorts those."""
+
+    def __init__(self, table_name: str, group_key: str, order_key: str) -> None:
+        self._table_name, self._group_key, self._order_key = table_name, group_key, order_key
+        self._runs: list[pa.RecordBatch] = []
+        self.rows = 0
+
+    def add(self, groups: pa.Array, order_keys: pa.Array) -> None:
+        if not len(groups):
+            return
+        self._check(groups, order_keys)
+        orders = order_keys.cast(pa.int64()).to_numpy()
+        begins = np.flatnonzero(np.r_[True, ~_same_as_before(groups) | (np.diff(orders) != 1)])
+        runs = {
+            "group": groups.take(begins),
+            "order": orders[begins],
+            "row": begins + self.rows,
+            "length": np.diff(begins, append=len(orders)),
+        }
+        self._runs.append(pa.record_batch(runs))
+        self.rows += len(orders)
+
+    def build(self, split_at_gaps: bool) -> Sequences:
+        runs = pa.Table.from_batches(self._runs)
+        runs = runs.sort_by([("group", "ascending"), ("order", "ascending")])
+        groups = runs["group"].combine_chunks()
+        orders, rows, lengths = (runs[name].to_numpy() for name in ("order", "row", "length"))
+        same_group, lasts = _same_as_before(groups), orders + lengths - 1
+        steps = orders[1:] - lasts[:-1]
+        for at in np.flatnonzero(same_group & (steps < 1))[:1]:
             raise DataError(
-                f"The key {name!r} of {table_name} is null in {keys[name].null_count} rows. "
-                f"Leave them out with .where('{name} IS NOT NULL')."
+                f"{self._table_name} has a duplicate: {self._group_key} {groups[at].as_py()!r} has "
+                f"{self._order_key} {orders[at + 1]} twice. Filter or delete one of the rows."
             )
-    if not pa.types.is_integer(keys[1].type):
-        raise DataError(
-            f"order_key {order_key!r} of {table_name} must hold integers, not {keys[1].type}."
+        gaps = same_group & (steps > 1)
+        for at in () if split_at_gaps else np.flatnonzero(gaps)[:1]:
+            raise DataError(
+                f"{self._group_key} {groups[at].as_py()!r} of {self._table_name} is not "
+                f"contiguous: {self._order_key} {lasts[at]} is followed by {orders[at + 1]}. "
+                "Pass gaps='split' to keep each window within an unbroken run."
+            )
+        positions = np.cumsum(lengths) - lengths
+        firsts = np.flatnonzero(np.r_[True, ~same_group | gaps])
+        shifts = rows - positions
+        jumps = np.flatnonzero(np.r_[True, np.diff(shifts) != 0])
+        return Sequences(
+            keys=groups.take(firsts),
+            first_orders=orders[firsts],
+            starts=positions[firsts],
+            lengths=np.diff(positions[firsts], append=self.rows),
+            jumps=positions[jumps],
+            shifts=shifts[jumps],
         )
-    if pa.types.is_nested(keys[0].type):
-        raise DataError(f"group_key {group_key!r} of {table_name} cannot be a {keys[0].type}.")
-    if pa.types.is_floating(keys[0].type) and pc.any(pc.is_nan(keys[0])).as_py():
-        raise DataError(f"group_key {group_key!r} of {table_name} holds NaN, which names no group.")
+
+    def _check(self, groups: pa.Array, orders: pa.Array) -> None:
+        for name, values in ((self._group_key, groups), (self._order_key, orders)):
+            if values.null_count:
+                raise DataError(
+                    f"The key {name!r} of {self._table_name} is null in some rows. "
+                    f"Leave them out with .where('{name} IS NOT NULL')."
+                )
+        if not pa.types.is_integer(orders.type):
+            raise DataError(
+                f"order_key {self._order_key!r} of {self._table_name} must hold integers, "
+                f"not {orders.type}."
+            )
+        where = f"group_key {self._group_key!r} of {self._table_name}"
+        if pa.types.is_nested(groups.type):
+            raise DataError(f"{where} cannot be a {groups.type}.")
+        if pa.types.is_floating(groups.type) and pc.any(pc.is_nan(groups)).as_py():
+            raise DataError(f"{where} holds NaN, which names no group.")

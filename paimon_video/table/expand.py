@@ -10,14 +10,14 @@ from paimon_video.table.cells import Int64s
 class Expansion:
     """Follows a scan, and numbers the elements of `column` through all its rows."""
 
-    def __init__(self, table_name: str, column: str, group_key: str, order_key: str) -> None:
+    def __init__(self, table_name: str, column: str, group_key: str) -> None:
         self._table_name, self._column = table_name, column
-        self._group_key, self._order_key = group_key, order_key
+        self._group_key = group_key
         self._lengths: list[Int64s] = []
         self._names: pa.Array = pa.array([])
         self._rows = 0
 
-    def keys(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+    def keys(self, batch: pa.RecordBatch) -> tuple[pa.Array, pa.Array]:
         """Take the next batch, and return the group and order key of each of its frames."""
         lengths = _lengths(batch.column(self._column))
         if self._group_key in batch.schema.names:
@@ -28,9 +28,7 @@ class Expansion:
         self._rows += len(lengths)
         owners = np.repeat(np.arange(len(lengths)), lengths)
         numbers = np.arange(len(owners)) - (np.cumsum(lengths) - lengths)[owners]
-        return pa.record_batch(
-            {self._group_key: self._names.take(owners), self._order_key: numbers}
-        )
+        return self._names.take(owners), pa.array(numbers)
 
     def elements(self, batch: pa.RecordBatch, column: str) -> pa.Array:
         """Return a cell for each frame of the batch last taken. A NULL array gives NULLs."""

@@ -13,7 +13,7 @@ from pypaimon.schema.data_types import is_array_blob_type, is_blob_file_type, is
 from paimon_video.errors import DataError
 from paimon_video.process import ProcessLocal
 from paimon_video.table.cells import Int64s, VideoCells, VideoCellsBuilder
-from paimon_video.table.episodes import find_sequences
+from paimon_video.table.episodes import SequencesBuilder
 from paimon_video.table.expand import Expansion
 from paimon_video.table.files import Files
 from paimon_video.table.images import ImageCellsBuilder
@@ -46,14 +46,14 @@ class FrameIndex:
         selection, keys = self.selection, [self.group_key, self.order_key]
         expansion = None
         if selection.expand is not None:
-            expansion = Expansion(self.name, selection.expand, *keys)
+            expansion = Expansion(self.name, selection.expand, self.group_key)
         builders = {name: self._builder(name) for name in selection.decodes}
         self._expanded = {name for name in builders if is_array(self.schema.field(name).type)}
-        key_batches = []
+        sequences = SequencesBuilder(self.name, *keys)
 
         def batches() -> Iterator[pa.RecordBatch]:
             for batch in self._scan.batches():
-                key_batches.append(expansion.keys(batch) if expansion else batch.select(keys))
+                sequences.add(*(expansion.keys(batch) if expansion else batch.select(keys).columns))
                 for name, builder in builders.items():
                     expands = expansion if name in self._expanded else None
                     builder.add(expands.elements(batch, name) if expands else batch.column(name))
@@ -61,18 +61,15 @@ class FrameIndex:
 
         plain = [self.schema.field(name) for name in selection.columns if name not in builders]
         self._values = Values(pa.schema(plain), batches())
-        if not any(batch.num_rows for batch in key_batches):
+        if not sequences.rows:
             filtered = selection.query.predicate is not None
             reason = "has no row that passes the filter" if filtered else "is empty"
             raise DataError(f"The table {self.name} {reason}, so there is nothing to read.")
-        self.sequences = find_sequences(
-            pa.Table.from_batches(key_batches), self.name, self._split_at_gaps
-        )
+        self.sequences = sequences.build(self._split_at_gaps)
         self.cells: dict[str, VideoCells] = {name: b.build() for name, b in builders.items()}
         self._record_ends = expansion.ends() if expansion else None
         spills = [getattr(owner, "spill", None) for owner in (self._values, *builders.values())]
         self._spills = [spill for spill in spills if spill is not None]
-        key_batches.clear()
         pa.default_memory_pool().release_unused()
 
     def _builder(self, column: str) -> VideoCellsBuilder | ImageCellsBuilder:
