@@ -1,9 +1,13 @@
 """Ten times the rows and the videos: time to open, samples/s, memory and open files."""
 
+import gc
 import itertools
 import os
 import time
+import tracemalloc
 from pathlib import Path
+
+import pyarrow as pa
 
 import paimon_video as pv
 from benchmarks import footage
@@ -47,10 +51,22 @@ def figures(path: Path, rows: int) -> int:
     return memory
 
 
+def allocated(path: Path) -> int:
+    """Return the bytes that Python, NumPy and Arrow hold once every video has been opened."""
+    build, loader = pv.ContiguousWindowDataset, pv.WindowLoader
+    tracemalloc.start()
+    batches = iter(loader(build(path, columns="video", window_size=2), BATCH, shuffle=True))
+    sum(1 for _ in itertools.islice(batches, 2 * BATCHES))
+    gc.collect()
+    return tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes()
+
+
 def run(scratch: Path) -> None:
-    memory = {}
-    for videos in (200, 2000):
-        rows = videos * FRAMES
-        memory[rows] = in_a_fresh_process(figures, location(videos, scratch), rows)
-    (few, low), (many, high) = memory.items()
-    print(f"  => {(high - low) / (many - few):.1f} bytes for each further row (target 40 at most)")
+    paths = {videos * FRAMES: location(videos, scratch) for videos in (200, 2000)}
+    memory = {
+        "resident": [in_a_fresh_process(figures, path, rows) for rows, path in paths.items()],
+        "allocated": [in_a_fresh_process(allocated, path) for path in paths.values()],
+    }
+    for kind, (low, high) in memory.items():
+        slope = (high - low) / (max(paths) - min(paths))
+        print(f"  => {slope:.1f} bytes {kind} for each further row (target 40 at most)")

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 def as_integer(value: Any) -> int | None:
     """Return `value` as an int, or None if it is no integer. Booleans are not."""
-    if isinstance(value, bool | np.bool_):
+    if isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool"):
         return None
     try:
         return operator.index(value)
@@ -28,6 +28,21 @@ def integer(value: Any, name: str, minimum: int = 1) -> int:
     if number is None or number < minimum:
         raise ArgumentError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
     return number
+
+
+def byte_count(value: Any, name: str, minimum: int) -> int:
+    """Like `integer`, but 2e9 will do."""
+    return integer(
+        int(value) if isinstance(value, float) and value.is_integer() else value, name, minimum
+    )
+
+
+def items(value: Any, name: str) -> list[Any]:
+    """Return a collection as a list, with the scalars of an array or tensor as Python's."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        raise ArgumentTypeError(f"{name} must be a list, not {value!r}.")
+    return list(value)
 
 
 def finite(value: Any, name: str) -> float:

@@ -13,6 +13,10 @@ def collate(values: Sequence[Any], name: str) -> Any:
     """Like torch's `default_collate`, but a list is a time axis: it is stacked, not transposed."""
     first = values[0]
     if isinstance(first, Mapping):
+        if any(not isinstance(value, Mapping) or value.keys() != first.keys() for value in values):
+            raise DataError(
+                f"The samples' values of {name!r} do not all have the keys {list(first)}."
+            )
         return {key: collate([value[key] for value in values], str(key)) for key in first}
     if isinstance(first, tuple):
         fields = [collate(field, name) for field in zip(*values, strict=True)]

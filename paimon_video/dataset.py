@@ -133,6 +133,12 @@ class ContiguousWindowDataset(Dataset[Any]):
                 )
         pad_values = checks.column_mapping(pad_values, self.columns, "pad_values")
         checks.one_of(output, "output", ("lists", "tensors"))
+        sees_frames = adapter is not None or transforms.keys() & selection.decodes
+        if augment and augment.layout == "CTHW" and output == "lists" and sees_frames:
+            raise ArgumentError(
+                "With layout='CTHW', column_transforms and adapter need output='tensors': "
+                "a list of frames has time first."
+            )
         blob_parallelism = checks.integer(blob_parallelism, "blob_parallelism")
 
         decoded = DecodedColumns(selection, gaps, on_error, cache, decoder_memory, max_open_files)

@@ -103,7 +103,7 @@ class FrameReader:
 
     def read(self, episode: Any, frames: Iterable[int], columns: Columns = None) -> dict[str, Any]:
         """Return `{column: [len(frames), ...]}`. `frames` may be in any order, and may repeat."""
-        numbers = [checks.as_integer(n) for n in frames] if isinstance(frames, Iterable) else [None]
+        numbers = [checks.as_integer(frame) for frame in checks.items(frames, "frames")]
         if None in numbers:
             raise ArgumentTypeError(f"frames must be a list of integers, not {frames!r}.")
         if not numbers:
@@ -132,9 +132,7 @@ class FrameReader:
         Time steps are the values of `order_key` in `range(start, stop, step)`.
         Only the span that all the episodes share is read, so the shortest one ends the stream.
         """
-        if isinstance(episodes, str | bytes) or not isinstance(episodes, Iterable | None):
-            raise ArgumentTypeError(f"episodes must be a list, not {episodes!r}.")
-        chosen = self.episodes if episodes is None else list(episodes)
+        chosen = self.episodes if episodes is None else checks.items(episodes, "episodes")
         if not chosen:
             raise ArgumentError("episodes is empty, so there is nothing to stream.")
         times = self._shared_times(chosen, start, stop, step)
@@ -200,7 +198,7 @@ class FrameReader:
         return checks.column_list(names, self.columns, "columns", "the reader's columns")
 
     def _sequences(self, episode: Any) -> tuple[Int64s, Int64s, Int64s]:
-        key = episode.item() if isinstance(episode, torch.Tensor) else episode
+        key = episode.tolist() if isinstance(episode, torch.Tensor) else episode
         try:
             runs = self._runs[key]
         except (KeyError, TypeError):

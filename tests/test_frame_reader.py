@@ -82,8 +82,9 @@ def test_what_does_not_exist_is_named(table):
     with pytest.raises(pv.PaimonVideoError, match="frame_index 30"):
         reader.stream()
     assert len(list(reader.stream(start=1, step=2))) == 30
-    with pytest.raises(pv.PaimonVideoError, match="list of integers"):
-        reader.read(0, [0.5])
+    for frames in ([0.5], torch.tensor([True]), torch.tensor(3), 3):
+        with pytest.raises(pv.PaimonVideoError, match="frames must be a list"):
+            reader.read(0, frames)
     with pytest.raises(pv.PaimonVideoError, match="'vidoe'"):
         reader.read(0, [0], ["vidoe"])
 

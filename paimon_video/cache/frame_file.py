@@ -10,6 +10,7 @@ number, matches. So no state of the file can give a wrong pixel.
 
 import os
 import struct
+import time
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -24,6 +25,7 @@ _ENTRY = struct.Struct("<Q")
 _SHAPE = struct.Struct("<IIII")
 _PREFIX = _ENTRY.size + _SHAPE.size
 _DTYPES = {1: np.uint8, 2: np.uint16}
+_TOUCH_SECONDS = 0.5
 
 
 def record_bytes(picture: Planes) -> int:
@@ -42,9 +44,9 @@ class FrameFile:
             # Asked each time: touching a page beyond the end of a cut file would end the process.
             status = os.stat(self._path)
             version, view = self._mapped
+            if not view or time.time() - status.st_mtime > _TOUCH_SECONDS:
+                os.utime(self._path)  # Marks it as in use, for eviction.
             if version != (status.st_ino, status.st_size):
-                if not view:
-                    os.utime(self._path)  # Marks it as in use, for eviction.
                 with pa.memory_map(self._path) as file:  # Unlike mmap's, holds no descriptor.
                     view = memoryview(file.read_buffer()).cast("B")
                 self._mapped = (status.st_ino, len(view)), view
@@ -56,10 +58,10 @@ class FrameFile:
         self._mapped = (0, 0), memoryview(b"")
         return self._mapped[1], 0
 
-    def listed(self, frames: list[int]) -> set[int]:
+    def listed(self, frames: range) -> set[int]:
         """Return those of `frames` that have a record, without checking it."""
         view, count = self._view()
-        return {frame for frame in frames if _offset(view, count, frame)}
+        return {frame for frame in frames[:count] if _offset(view, count, frame)}
 
     def get(self, frames: Iterable[int]) -> Iterator[tuple[int, Planes]]:
         """Yield those of `frames` whose records are whole."""

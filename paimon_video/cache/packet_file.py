@@ -24,7 +24,7 @@ def to_bytes(table: PacketTable, identity: int) -> bytes:
             for number, data in packets.side_data.items()
         ],
         "unreadable": sorted(table.unreadable),
-        "lead_in": table.lead_in,
+        "harmless": sorted(table.harmless),
         "surveyed": table.surveyed,
     }
     arrays: dict[str, Any] = {
@@ -68,5 +68,5 @@ def from_bytes(data: bytes, identity: int) -> PacketTable | None:
         arrays["frame_packets"],
         arrays["frame_pts"],
         *arrays["starts"],
-        **{name: facts[name] for name in ("unreadable", "lead_in", "surveyed")},
+        **{name: facts[name] for name in ("unreadable", "harmless", "surveyed")},
     )

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,7 +28,7 @@ from paimon_video.table.frames import FrameIndex
 _MAPPED_FILES = 4096
 _SHARE_FOR_FRAMES = 0.99  # The rest is for packet tables, which save far more time a byte.
 _SHARE_FREED_AT_ONCE = 0.05
-_RETRY_SECONDS = 30
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 120.0
 
 logger = logging.getLogger("paimon_video")
 
@@ -49,7 +50,7 @@ class CacheSession:
     """A full cache takes no more of this dataset's frames, and drops none of them.
 
     Under a shuffle every frame is as likely as any other, so replacing one gains nothing. Files of
-    other datasets make room, unless they have been used since this dataset was built.
+    other datasets make room, unless they have been used since this one last looked for room.
     """
 
     def __init__(
@@ -57,13 +58,14 @@ class CacheSession:
     ) -> None:
         self._store = Store(cache)
         self._cells, self._options = index.cells, options
-        self._built_ns = built_ns
+        self._idle_since_ns = built_ns
+        self._retry_seconds = _FIRST_RETRY_SECONDS
         self._files = index.files.get()
         self._open: LRUCache[tuple[str, int], FrameFile] = LRUCache(_MAPPED_FILES)
         self._lock = threading.Lock()
         self._own_names: set[str] = set()
         self._full_until = 0.0
-        self._has_warned = False
+        self._has_warned = self._has_dropped = False
 
     def _identity(self, name: str, where: Encoded) -> int:
         """Changes when the file is rewritten, or when another FFmpeg may give other pixels."""
@@ -117,7 +119,7 @@ class CacheSession:
         if not needed:
             return found
         others = cells.frames_within(video, gop)
-        frames = sorted(needed.union(set(others) - file.listed(others)))
+        frames = sorted(needed.union(set(others) - file.listed(gop)))
         options, after = self._options[column], Next(follows=False)
         for frame, picture in engine.pictures(cells.videos[video], frames, options, after):
             if frame in needed:
@@ -130,14 +132,21 @@ class CacheSession:
         limit = int(self._store.max_bytes * _SHARE_FOR_FRAMES)
         size = record_bytes(picture) + 8 * (count + 2)
         if not self._write(lambda: file.put(frame, picture, count, limit), size, limit):
-            self._full_until = time.monotonic() + _RETRY_SECONDS
+            with self._lock:
+                if (now := time.monotonic()) >= self._full_until:
+                    self._full_until, self._idle_since_ns = (
+                        now + self._retry_seconds,
+                        time.time_ns(),
+                    )
+                    self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
 
     def _write(self, attempt: Callable[[], bool], size: int, limit: int) -> bool:
         try:
             if attempt():
                 return True
             goal = limit - max(size, int(limit * _SHARE_FREED_AT_ONCE))
-            self._store.evict(goal, self._names(), self._built_ns)
+            if self._store.evict(goal, self._names(), self._idle_since_ns) > goal:
+                self._drop_files_of_other_frames()
             return attempt()
         except FileNotFoundError:  # Evicted or deleted meanwhile; the next frame makes it anew.
             return True
@@ -146,6 +155,20 @@ class CacheSession:
                 self._has_warned = True
                 logger.warning("Cannot write to the frame cache, so decoding goes on: %s", error)
             return False
+
+    def _drop_files_of_other_frames(self) -> None:
+        """Once, remove files of our videos that mostly hold frames for another filter."""
+        if self._has_dropped:
+            return
+        self._has_dropped, everything = True, range(sys.maxsize)
+        for column, cells in self._cells.items():
+            for video, where in enumerate(cells.videos):
+                name = _frames_name(where, self._options[column])
+                if (self._store.root / name).exists():
+                    listed = self._file(column, video).listed(everything)
+                    used = listed.intersection(cells.frames_within(video, everything))
+                    if 2 * len(used) < len(listed):
+                        self._store.remove(name)
 
     def _file(self, column: str, video: int) -> FrameFile:
         with self._lock:

@@ -35,8 +35,7 @@ class FrameCache:
         if not isinstance(directory, str | os.PathLike):
             raise ArgumentTypeError(f"The cache's directory is a path, not {directory!r}.")
         self.directory = Path(directory).expanduser().absolute()
-        is_whole = isinstance(max_bytes, float) and max_bytes.is_integer()  # Such as 50e9.
-        self.max_bytes = checks.integer(int(max_bytes) if is_whole else max_bytes, "max_bytes", 64)
+        self.max_bytes = checks.byte_count(max_bytes, "max_bytes", 64)
         try:
             Store(self).trim()
         except OSError as error:
@@ -85,17 +84,25 @@ class Store:
         with self._locked("ledger") as ledger:
             if unless():
                 return True
-            used, path = self._used(ledger), self.root / name
-            with contextlib.suppress(FileNotFoundError):
-                used = max(used - path.stat().st_size, _LEDGER.size)
-                path.unlink()
-                _write_ledger(ledger, used)
+            used = self._remove(name, ledger)
             if used + len(data) > limit:
                 return False
             _write_ledger(ledger, used + len(data))  # First, so that a kill can only overcount.
-            with open(path, "xb", opener=private) as file:
+            with open(self.root / name, "xb", opener=private) as file:
                 file.write(data)
             return True
+
+    def remove(self, name: str) -> None:
+        with self._locked("ledger") as ledger:
+            self._remove(name, ledger)
+
+    def _remove(self, name: str, ledger: int) -> int:
+        used, path = self._used(ledger), self.root / name
+        with contextlib.suppress(FileNotFoundError):
+            used = max(used - path.stat().st_size, _LEDGER.size)
+            path.unlink()
+            _write_ledger(ledger, used)
+        return used
 
     def append(self, name: str, size: int, *, limit: int) -> tuple[int, int] | None:
         """Grow a file. Return its open handle and the new part's offset, or None if full."""

@@ -125,7 +125,7 @@ class Cursor:
             return self.decoder.decode(data, number, extras)
         except PacketError as error:
             # Leading pictures refer to what lies before the start, and nothing refers to them.
-            if number < table.lead_in or 0 <= frame < self._first_frame:
+            if number in table.harmless or 0 <= frame < self._first_frame:
                 return []
             raise DamageError(number, f"a packet is damaged ({error})") from error
 
@@ -147,7 +147,7 @@ class Cursor:
         frame = table.packet_frames.item(number)
         if 0 <= frame < self._first_frame:
             return
-        if self.decoder.is_damaged(raw) and number >= table.lead_in:
+        if self.decoder.is_damaged(raw) and number not in table.harmless:
             raise DamageError(number, "a packet is damaged")
         if frame < 0:
             return

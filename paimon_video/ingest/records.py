@@ -24,16 +24,17 @@ def import_records(
     """Add an episode for each record, with a row for each frame. All appear in one commit.
 
     A list or array gives one value to each frame, and a list of encoded images becomes a BLOB
-    column. A single value is repeated in every row. Records are taken one at a time.
+    column. A single value is repeated in every row. An iterator is taken one record at a time.
 
     Args:
         repeat: the lists and arrays that describe a whole record, and so are repeated too.
     """
     if isinstance(records, Mapping) or not isinstance(records, Iterable):
         raise ArgumentTypeError(f"records must be an iterable of dicts, not {type(records)}.")
-    repeated = [repeat] if isinstance(repeat, str) else list(repeat)
+    repeated = checks.items([repeat] if isinstance(repeat, str) else repeat, "repeat")
     episodes = (_episode(f"record {n}", record, repeated) for n, record in enumerate(records))
-    return Destination(location, options).append(episodes, progress)
+    known = list(episodes) if isinstance(records, list) else episodes
+    return Destination(location, options).append(known, progress)
 
 
 def _is_sequence(value: Any) -> bool:

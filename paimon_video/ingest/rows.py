@@ -59,17 +59,39 @@ def _to_array(values: Any) -> pa.Array:
     if isinstance(values, str | bytes):
         raise TypeError("it is a single value")
     if isinstance(values, list | tuple):
-        # Arrays or tensors, one for each frame. Arrow itself takes only flat NumPy arrays.
-        shapes = {getattr(value, "shape", None) for value in values}
-        if len(shapes) == 1 and None not in shapes and not isinstance(values[0], bytes):
-            values = np.stack([_to_numpy(value) for value in values])
-    if isinstance(values, np.ndarray) and values.dtype.kind == "S":
-        return pa.array([_with_trailing_zeros(value) for value in values.tolist()], pa.binary())
-    values = _to_numpy(values) if hasattr(values, "detach") else values
-    if not isinstance(values, np.ndarray) or values.ndim < 2:
+        return _from_items([_unwrapped(value) for value in values])
+    values = _unwrapped(values) if hasattr(values, "detach") else values
+    if not isinstance(values, np.ndarray):
         return pa.array(values)
+    if values.dtype.kind == "S" and values.ndim == 1:
+        return pa.array([_with_trailing_zeros(value) for value in values.tolist()], pa.binary())
+    if values.ndim < 2:
+        return _to_array(list(values)) if values.dtype == object else pa.array(values)
     inner = _to_array(values.reshape(len(values) * values.shape[1], *values.shape[2:]))
     return pa.ListArray.from_arrays(np.arange(len(values) + 1) * values.shape[1], inner)
+
+
+def _from_items(items: list[Any]) -> pa.Array:
+    """Arrow itself takes only flat NumPy arrays, so take deeper ones apart, in dicts too."""
+    if items and all(isinstance(item, np.ndarray) for item in items):
+        offsets = np.cumsum([0, *map(len, items)])
+        return pa.ListArray.from_arrays(offsets, _to_array(np.concatenate(items)))
+    if items and all(isinstance(item, Mapping) and item for item in items):
+        names = list(dict.fromkeys(name for item in items for name in item))
+        fields = [_to_array([item.get(name) for item in items]) for name in names]
+        return pa.StructArray.from_arrays(fields, names)
+    return pa.array(items)
+
+
+def _unwrapped(value: Any) -> Any:
+    """Return a tensor as NumPy, and an encoded image in an array of bytes as bytes."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().numpy()
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype == np.uint8 and value.ndim == 1 and is_image(value[:12].tobytes()):
+        return value.tobytes()
+    return value[()]
 
 
 def is_image(value: Any) -> bool:
@@ -90,13 +112,29 @@ def _with_trailing_zeros(value: bytes) -> bytes:
     return value + bytes(missing if 0 < missing < 4096 else 0)
 
 
-def _to_numpy(value: Any) -> Any:
-    return value.detach().cpu().numpy() if hasattr(value, "detach") else np.asarray(value)
-
-
 def _stored_type(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_dictionary(kind):
         return _stored_type(kind.value_type)
     if is_array(kind):
         return pa.list_(_stored_type(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _stored_type(field.type)) for field in kind])
     return _STORED_AS.get(kind, kind)
+
+
+def keeps_values(given: pa.DataType, kind: pa.DataType) -> bool:
+    """Whether a checked cast only changes a width. Arrow would also make 7 true and "007" 7."""
+    types = pa.types
+    if is_array(given) and is_array(kind):
+        return keeps_values(given.value_type, kind.value_type)
+    if types.is_struct(given) and types.is_struct(kind):
+        return [field.name for field in given] == [field.name for field in kind] and all(
+            keeps_values(a.type, b.type) for a, b in zip(given, kind, strict=True)
+        )
+    families = [
+        (types.is_integer, types.is_floating, types.is_decimal),
+        (types.is_binary, types.is_large_binary),
+        (types.is_timestamp,),
+    ]
+    alike = any(all(any(test(t) for test in tests) for t in (given, kind)) for tests in families)
+    return bool(alike or given == kind or types.is_null(given))

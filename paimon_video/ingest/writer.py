@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 from paimon_video import checks
 from paimon_video.errors import ArgumentError, DataError, StorageError
 from paimon_video.ingest.files import VideoFile
+from paimon_video.ingest.rows import keeps_values
 from paimon_video.table.location import Location, Options, find_table, resolve, storage_errors
 from paimon_video.table.query import Query
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY
@@ -115,7 +116,8 @@ def _new_schema(episodes: Sequence[CheckedEpisode]) -> pa.Schema:
             PyarrowFieldParser.to_paimon_type(field.type, True)
         except Exception as error:
             raise DataError(
-                f"Paimon cannot store the column {field.name!r} of type {field.type}. Cast it."
+                f"Paimon cannot store the column {field.name!r} of type {field.type}. "
+                "Cast it, or if it has no value yet, put an item that has one first."
             ) from error
     keys = [(EPISODE, pa.int64()), (FRAME, pa.int64())]
     videos = [(name, pa.large_binary()) for name in episodes[0].videos]
@@ -145,6 +147,8 @@ def _conform(episode: CheckedEpisode, first: CheckedEpisode, schema: pa.Schema) 
     for name in episode.rows.column_names:
         values, kind = episode.rows[name], schema.field(name).type
         try:
+            if not keeps_values(values.type, kind):
+                raise pa.ArrowInvalid("converting it would change its values")
             columns[name] = values.cast(kind)
         except pa.ArrowException as error:
             raise DataError(

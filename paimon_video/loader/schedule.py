@@ -61,7 +61,7 @@ class Schedule:
         self.batch_size = checks.integer(batch_size, "batch_size")
         checks.one_of(shuffle, "shuffle", (False, True, "local"))
         self.shuffle: Shuffle = "local" if shuffle == "local" else bool(shuffle)
-        self.memory = checks.integer(memory, "memory")
+        self.memory = checks.byte_count(memory, "memory", 1)
         self._drop_last = bool(drop_last)
         self._rank = None if rank is None else checks.integer(rank, "rank", 0)
         self._world_size = None if world_size is None else checks.integer(world_size, "world_size")

@@ -56,6 +56,7 @@ class WindowLoader:
         self._threads = thread_count(threads)
         self._device = checked_device(device)
         self._pins = self._device is not None and self._device.type == "cuda"
+        memory = self._schedule.memory
         self._batch_memory = budget.for_batches(memory, local=shuffle == "local")
         decoded = self._schedule.recipe.decoded
         self._stats = ProcessLocal(partial(Stats, decoded, memory - self._batch_memory))

@@ -30,9 +30,13 @@ class Bitstream:
         """Whether no other picture depends on this packet."""
         return False
 
-    def is_irregular(self, data: Data) -> bool:
-        """Whether this packet may give no picture, or changes how later GOPs decode."""
+    def is_hidden(self, data: Data) -> bool:
+        """Whether this packet gives no picture."""
         return False
+
+    def is_irregular(self, data: Data) -> bool:
+        """Whether this packet is hidden, or changes how later ones decode."""
+        return self.is_hidden(data)
 
     def may_reorder(self, data: Data) -> bool:
         """Whether this packet may be shown before one that was decoded earlier."""
@@ -169,11 +173,15 @@ class _Av1(Bitstream):
 
 
 class _Vp8(Bitstream):
-    def is_false_start(self, data: Data) -> bool:
-        return bool(data[0] & 1)
+    @staticmethod
+    def _parses(data: Data) -> bool:
+        return 0 < int.from_bytes(data[:3], "little") >> 5 < len(data)  # The first partition.
 
-    def is_irregular(self, data: Data) -> bool:
-        return not data[0] & 16  # A hidden alt-ref frame.
+    def is_false_start(self, data: Data) -> bool:
+        return self._parses(data) and bool(data[0] & 1)
+
+    def is_hidden(self, data: Data) -> bool:
+        return self._parses(data) and not data[0] & 16
 
 
 class _Vp9(Bitstream):
@@ -183,9 +191,9 @@ class _Vp9(Bitstream):
         return data[0] >> (0 if data[0] & 0x30 == 0x30 else 1) & 7
 
     def is_false_start(self, data: Data) -> bool:
-        return self._flags(data) >= 0b010
+        return data[0] >> 6 == 2 and self._flags(data) >= 0b010
 
-    def is_irregular(self, data: Data) -> bool:
+    def is_hidden(self, data: Data) -> bool:
         is_superframe = data[-1] & 0xE0 == 0xC0
         return data[0] >> 6 == 2 and not self._flags(data) & 0b101 and not is_superframe
 

@@ -14,7 +14,7 @@ UNSPECIFIED = 2  # AVColorSpace, AVColorPrimaries and AVColorTransferCharacteris
 
 # These hide damage unless told to fail. H.264 and the MPEG family flag the frame instead, and
 # would fail on harmless things such as a malformed SEI message.
-_SILENT_ABOUT_DAMAGE = {"hevc", "mjpeg", "png", "prores"}
+SILENT_ABOUT_DAMAGE = {"hevc", "mjpeg", "png", "prores"}
 
 SideData = Mapping[str, bytes]
 
@@ -79,7 +79,7 @@ class Orientation(NamedTuple):
 
 def report_damage(context: VideoCodecContext) -> None:
     """Have a decoder that is not yet open say when it meets damage."""
-    if context.name in _SILENT_ABOUT_DAMAGE:
+    if context.name in SILENT_ABOUT_DAMAGE:
         context.options = {"err_detect": "explode"}
 
 

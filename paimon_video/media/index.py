@@ -107,7 +107,7 @@ def _if_regular(
     if (
         order[0] != 0  # Cut at an open GOP: the leading pictures are lost.
         or (np.diff(pts[order]) == 0).any()
-        or (np.diff(pts[keys]) < 0).any()
+        or (np.maximum.accumulate(pts)[keys] > pts[keys]).any()  # Joined parts overlap in time.
         or (np.diff(packets.positions) <= 0).any()  # An edit list plays packets twice.
         or len(visible) != visible[-1] - visible[0] + 1
         or (packets.setup.codec == "mpeg4" and packets.sizes.min() < _SMALLEST_CODED_VOP)

@@ -23,7 +23,8 @@ class Listing:
 
     def __init__(self, source: ByteSource, stream: VideoStream) -> None:
         self._source = source
-        self._stream = stream
+        self._time_base = stream.time_base or Fraction(1)
+        self.ticks_per_frame = 1 / (Fraction(stream.guessed_rate or 25) * self._time_base)
         self._positions: list[int] = []
         self._sizes: list[int] = []
         self._checksums: list[int] = []
@@ -74,7 +75,7 @@ class Listing:
         return Packets(
             setup=self.setup,
             orientation=self._orientation or Orientation(),
-            time_base=self._stream.time_base or Fraction(1),
+            time_base=self._time_base,
             positions=compact(self._positions),
             sizes=compact(self._sizes),
             side_data=self.side_data,

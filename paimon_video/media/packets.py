@@ -4,7 +4,7 @@ Packets are numbered in decode order and frames in display order, both from 0.
 """
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -58,7 +58,7 @@ class PacketTable:
         starts: the packets at which a fresh decoder can begin, in order.
         start_frames: for each start, the first frame that is right when begun there.
         unreadable: frames that are known not to decode.
-        lead_in: packets before this one precede any keyframe, so errors there are expected.
+        harmless: packets that a cut has left without their references, so errors are expected.
         surveyed: whether decoding the whole video has confirmed all this.
     """
 
@@ -71,7 +71,7 @@ class PacketTable:
         start_frames: ArrayLike,
         *,
         unreadable: Sequence[int] = (),
-        lead_in: int = 0,
+        harmless: Iterable[int] = (),
         surveyed: bool = False,
     ) -> None:
         self.packets = packets
@@ -82,7 +82,7 @@ class PacketTable:
         self.starts = compact(starts), compact(start_frames)
         self.start_frames_as_listed = self.starts[1]
         self.unreadable = frozenset(unreadable)
-        self.lead_in = lead_in
+        self.harmless = frozenset(harmless)
         self.surveyed = surveyed
         packet_frames = np.full(len(packets.sizes), -1)
         packet_frames[self.frame_packets] = np.arange(len(self))

@@ -13,7 +13,8 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.reformatter import VideoReformatter
 
 from paimon_video.errors import DecodeError
-from paimon_video.media.codec import make_packet, open_decoder, report_damage
+from paimon_video.media.bitstream import KNOWN_CODECS, bitstream_of
+from paimon_video.media.codec import SILENT_ABOUT_DAMAGE, make_packet, open_decoder, report_damage
 from paimon_video.media.fetch import read_packets
 from paimon_video.media.listing import Listing
 from paimon_video.media.packets import Packets, PacketTable
@@ -52,34 +53,54 @@ class _PlainDecode:
 
 def survey(source: ByteSource) -> PacketTable:
     source = source.buffered()
-    plain = _PlainDecode()
-    with open_stream(source) as (container, stream):
-        listing = Listing(source, stream)
-        context = stream.codec_context
-        report_damage(context)
-        for number, packet in enumerate(demux(container, stream)):
-            listing.add(packet)
-            packet.pts, packet.dts = number, None
-            listing.see(plain.feed(context, packet))
-        listing.see(plain.feed(context, None))
-        packets = listing.packets()
-        ticks_per_frame = 1 / (Fraction(stream.guessed_rate or 25) * packets.time_base)
+    plain, listing = _decode_whole(source, strict=True)
     if not plain.order:
         raise DecodeError("none of its frames can be decoded")
+    harmless = set(range(_lead_in(source, listing)))
+    if plain.damaged and listing.setup.codec in SILENT_ABOUT_DAMAGE:
+        # What a plain decode passes over without a word is a cut, not damage.
+        lenient, _ = _decode_whole(source, strict=False)
+        harmless |= plain.damaged - lenient.damaged - lenient.checksums.keys()
+    plain.damaged -= harmless
 
-    lead_in = listing.keys[0] if listing.keys else 0
-    spoiled = _keep_places_of_lost_frames(plain, listing, lead_in)
+    packets = listing.packets()
+    spoiled = _keep_places_of_lost_frames(plain, listing)
     starts, start_frames, unproven = _prove_starts(source, packets, plain, listing.keys, spoiled)
     return PacketTable(
         packets,
         plain.order,
-        _timestamps([listing.pts[packet] for packet in plain.order], ticks_per_frame),
+        _timestamps([listing.pts[packet] for packet in plain.order], listing.ticks_per_frame),
         starts,
         start_frames,
         unreadable=[n for n, packet in enumerate(plain.order) if packet in spoiled or n < unproven],
-        lead_in=lead_in,
+        harmless=harmless,
         surveyed=True,
     )
+
+
+def _decode_whole(source: ByteSource, *, strict: bool) -> tuple[_PlainDecode, Listing]:
+    plain = _PlainDecode()
+    with open_stream(source) as (container, stream):
+        listing, context = Listing(source, stream), stream.codec_context
+        bitstream = bitstream_of(listing.setup)
+        if strict:
+            report_damage(context)
+        for number, packet in enumerate(demux(container, stream)):
+            if bitstream.is_hidden(listing.add(packet)):
+                listing.shown[number] = False
+            packet.pts, packet.dts = number, None
+            listing.see(plain.feed(context, packet))
+        listing.see(plain.feed(context, None))
+    return plain, listing
+
+
+def _lead_in(source: ByteSource, listing: Listing) -> int:
+    """Return how many packets precede the first keyframe, in a stream that was cut inside a GOP."""
+    if listing.setup.codec in KNOWN_CODECS:
+        (first,) = read_packets(source, listing.packets(), 0, 1)
+        if not bitstream_of(listing.setup).is_false_start(first):  # A keyframe, or a damaged one.
+            return 0
+    return listing.keys[0] if listing.keys else 0
 
 
 def _timestamps(pts: list[int | None], ticks_per_frame: Fraction) -> list[int]:
@@ -89,12 +110,12 @@ def _timestamps(pts: list[int | None], ticks_per_frame: Fraction) -> list[int]:
     return sorted(known)  # AVI stores none, so its demuxer invents them in decode order.
 
 
-def _keep_places_of_lost_frames(plain: _PlainDecode, listing: Listing, lead_in: int) -> set[int]:
+def _keep_places_of_lost_frames(plain: _PlainDecode, listing: Listing) -> set[int]:
     """Return the packets that damage spoils. Their frames keep a number, or later ones shift."""
     keys = [*listing.keys, len(listing.pts)]
     spoiled: set[int] = set()
     for damaged in sorted(plain.damaged):
-        if damaged < lead_in or damaged in spoiled:
+        if damaged in spoiled:
             continue
         next_key = keys[bisect_right(keys, damaged)]
         stop = next_key

@@ -49,6 +49,9 @@ class Augmenter:
             self._sizes[sample] = size
             self.crop_y[sample], self.crop_x[sample] = self._places[sample] * (room + 1)
 
+    def size_of(self, sample: int) -> tuple[int, ...] | None:
+        return self._sizes[sample]
+
     def view(self, sample: int, plane: Any) -> Any:
         if self.crop is not None:
             top, left = self.crop_y[sample], self.crop_x[sample]

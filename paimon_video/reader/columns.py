@@ -61,7 +61,7 @@ class DecodedColumns:
             raise ArgumentTypeError(f"cache must be a FrameCache, not {cache!r}.")
         self.masking = checks.one_of(on_error, "on_error", ("raise", "mask")) == "mask"
         self.options = {name: _usable(given, cache) for name, given in selection.decodes.items()}
-        decoder_memory = checks.integer(decoder_memory, "decoder_memory", 0)
+        decoder_memory = checks.byte_count(decoder_memory, "decoder_memory", 0)
         self.index = index = FrameIndex(
             selection,
             split_at_gaps=checks.one_of(gaps, "gaps", ("error", "split")) == "split",

@@ -52,7 +52,7 @@ class FrameRequest:
         augmenter: Augmenter | None = None,
     ) -> None:
         self._columns, self._column, self._form = columns, column, form
-        self._positions, self._padding = positions, padding
+        self._positions, self._padding, self._augmenter = positions, padding, augmenter
         self._sources = columns.index.cells[column].videos
         self._sink = Sink(positions.shape, form, columns.options[column], allocate, augmenter)
         self._videos, frames = columns.index.locate(column, positions)
@@ -153,6 +153,8 @@ class FrameRequest:
             picture: Any = np.empty(*self._type_at(slot))
             try:
                 picture[...] = value
+                if (picture != np.asarray(value)).any():
+                    raise ValueError(f"{value!r} would be rounded")
             except (TypeError, ValueError, OverflowError) as error:
                 raise ArgumentError(
                     f"pad_values[{self._column!r}] must be a pixel value or a picture that fits "
@@ -163,7 +165,12 @@ class FrameRequest:
 
     def _type_at(self, slot: tuple[int, int]) -> PictureType:
         kind = self._sink.type_at(slot[0])
-        return kind or self._columns.picture_type(self._column, int(self._videos[slot]))
+        if kind is not None:
+            return kind
+        shape, dtype = self._columns.picture_type(self._column, int(self._videos[slot]))
+        # The sample's crop may have been placed already, in another column.
+        size = self._augmenter.size_of(slot[0]) if self._augmenter else None
+        return (shape[0], *(size or shape[1:])), dtype
 
     def frame_numbers(self) -> NDArray[np.int64]:
         """Return each frame's number in its video, or an image's order key; -1 for no frame."""

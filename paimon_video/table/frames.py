@@ -62,7 +62,7 @@ class FrameIndex:
         plain = [self.schema.field(name) for name in selection.columns if name not in builders]
         self._values = Values(pa.schema(plain), batches())
         if not sequences.rows:
-            filtered = selection.query.predicate is not None
+            filtered = selection.query.predicate is not None or selection.query.limit is not None
             reason = "has no row that passes the filter" if filtered else "is empty"
             raise DataError(f"The table {self.name} {reason}, so there is nothing to read.")
         self.sequences = sequences.build(self._split_at_gaps)

@@ -211,3 +211,24 @@ def test_packet_tables_from_a_pass_are_remembered(tmp_path, monkeypatch, name):
     flip_bits(next(tmp_path.rglob("*.packets")), random.Random(0))
     next(tmp_path.rglob("*.frames")).unlink()
     assert_frames(cached(table, tmp_path / "cache")[5]["video"], path, [5])
+
+
+def test_frames_of_another_filter_make_room(table, tmp_path):
+    limit = int(ALL * FRAME_BYTES * 0.55)
+    epoch(cached(table.scan().where("frame_index < 30"), tmp_path, limit))
+    later = cached(table.scan().where("frame_index >= 30"), tmp_path, limit)
+    epoch(later), epoch(later)
+    assert epoch(later)["cache_misses"] == 0
+
+
+def test_training_gets_back_the_room_that_validation_took(table, tmp_path, monkeypatch):
+    monkeypatch.setattr("paimon_video.cache.session._FIRST_RETRY_SECONDS", 0.0)
+    limit = int(ALL * FRAME_BYTES * 0.55)
+    training = cached(table.scan().where("episode_index < 2"), tmp_path, limit)
+    epoch(training)
+    time.sleep(0.02)
+    epoch(cached(table.scan().where("episode_index >= 2"), tmp_path, limit))
+    time.sleep(0.02)
+    assert epoch(training)["cache_misses"] > 0
+    epoch(training)
+    assert epoch(training)["cache_misses"] == 0

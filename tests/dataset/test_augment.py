@@ -118,3 +118,20 @@ def test_torchvision_transforms(table):
         assert torch.equal(
             next(iter(pv.WindowLoader(windows(table, None, **way), 2)))["video"][0], truth
         )
+
+
+def test_a_masked_window_takes_the_size_of_its_samples_other_columns(tmp_path):
+    small, large = (images.as_png(images.noise(0, 3, 8, (n, n))) for n in (20, 30))
+    records = [{"v": [small], "m": [small]}, {"v": [large[:60]], "m": [large]}]
+    table = pv.import_records(records, tmp_path / "default.db/t", progress=False)
+    decode = dict.fromkeys("vm", pv.Decode())
+    dataset = windows(table, pv.Augment(crop=8), decode=decode, window_size=1, on_error="mask")
+    (batch,) = pv.WindowLoader(dataset, 2)
+    assert batch["v_is_bad"].tolist() == [[False], [True]] and not batch["v"][1].any()
+
+
+def test_what_would_silently_go_wrong_is_refused(table):
+    with pytest.raises(pv.PaimonVideoError, match="output='tensors'"):
+        windows(table, pv.Augment(layout="CTHW"), output="lists", adapter=dict)
+    with pytest.raises(pv.PaimonVideoError, match="rounded"):
+        windows(table, None, boundary="pad", pad_values={"video": 0.5})[-1]

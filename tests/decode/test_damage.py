@@ -15,7 +15,7 @@ def damaged(tmp_path, name, packet, how):
     """Return a table of a copy of the clip in which one packet is overwritten."""
     data = bytearray(clips.clip(name).read_bytes())
     position, size, _ = tables.packet_ranges(clips.clip(name))[packet]
-    position += 4 if name.endswith(".mkv") else 0  # The header of the block.
+    position += 4 if name.endswith((".mkv", ".webm")) else 0  # The header of the block.
     noise = random.Random(packet).randbytes(size)
     start, fill = {"zeros": (0, bytes(size)), "noise": (0, noise), "tail": (10, bytes(size))}[how]
     data[position + start : position + size] = fill[start:]
@@ -32,6 +32,9 @@ def damaged(tmp_path, name, packet, how):
         ("h264_bpyramid.mp4", 24, range(24, 36)),
         ("h264_bpyramid.mp4", 25, range(24, 36)),
         ("h264_bpyramid.mp4", 27, range(24, 36)),
+        ("h264.mkv", 0, range(12)),
+        ("odd_size.mp4", 0, range(12)),
+        ("vp8.webm", 13, range(12, 24)),
         ("h264.mkv", 25, range(24, 36)),
         ("h264_bframes.avi", 25, range(24, 36)),
         ("hevc_open_gop.mp4", 15, range(14, 28)),

@@ -1,6 +1,7 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 
 import paimon_video as pv
 from tests.support import images
@@ -61,3 +62,24 @@ def test_the_error_of_the_users_own_reader_passes_through(tmp_path):
     with pytest.raises(ZeroDivisionError):
         imported(tmp_path, (record(1 // n) for n in (1, 0)))
     assert table.scan().to_arrow().num_rows == 3
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [(False, 7), (1, "007"), (1, 0.5), ({"a": 1}, {"a": 2, "b": 5}), (b"bytes", "text")],
+)
+def test_a_value_that_the_first_records_type_would_change_is_refused(tmp_path, first, second):
+    with pytest.raises(pv.PaimonVideoError, match="'x' of record 1"):
+        imported(tmp_path, iter([record(0, x=first), record(1, x=second)]))
+
+
+def test_ragged_nested_and_missing_values(tmp_path):
+    boxes = [torch.ones(count, 4) for count in (1, 0, 2)]
+    instances = {"ids": np.array([[1, 2]], np.uint16)}
+    records = [record(0, boxes=boxes, instances=instances, note=note) for note in (None, "seen")]
+    records[1]["video"] = [np.frombuffer(image, np.uint8) for image in records[1]["video"]]
+    rows, blobs = imported(tmp_path, records).scan().read_blobs("video")
+    assert rows["boxes"].to_pylist()[:3] == [box.tolist() for box in boxes]
+    assert rows["instances"][5].as_py() == {"ids": [[1, 2]]}
+    assert rows["note"].to_pylist() == [None] * 3 + ["seen"] * 3
+    assert blobs["video"] == records[0]["video"] * 2

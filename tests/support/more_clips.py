@@ -90,6 +90,17 @@ def all_called_keyframes(path):
     remux(path, awkward.encoded(path, replace(SHORT, options=x264("bframes=0"))), change)
 
 
+def overlapping_join(path):
+    """Two parts, of which the second begins before the first has ended."""
+
+    def change(video, packet, number):
+        frame = round(Fraction(1, 30) / packet.time_base)
+        packet.dts = (number - 60) * frame // 8
+        packet.pts += 100 * frame - (5 * frame // 2 if number >= 12 else 0)
+
+    remux(path, awkward.encoded(path, SHORT), change)
+
+
 def palette(path):
     random = np.random.default_rng(0)
     colours = random.integers(0, 256, (256, 4), np.uint8)
@@ -109,6 +120,8 @@ def main(folder):
     stamped_in_decode_order(folder / "pts_in_decode_order.mp4")
     stamped_in_decode_order(folder / "pts_in_decode_order.mkv")
     all_called_keyframes(folder / "all_called_keyframes.mp4")
+    overlapping_join(folder / "overlapping_join.mp4")
+    awkward.trim(folder / "hevc_starts_mid_gop.mp4", awkward.HEVC_OPEN, start=0, skip_packets=5)
     palette(folder / "palette.avi")
     # Only the second part has its parameter sets in the stream, and they replace the first's.
     second = Clip(options=x264("repeat-headers=1:cabac=0"), frames=24, first_number=24)
