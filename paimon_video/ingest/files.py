@@ -64,6 +64,7 @@ class _WithTail(io.FileIO):
 
 def check_video(path: str) -> VideoFile:
     try:
+        os.path.abspath(path).encode()  # The table stores it as text.
         with open(path, "rb", buffering=0) as file:
             status = os.fstat(file.fileno())
 
@@ -76,6 +77,10 @@ def check_video(path: str) -> VideoFile:
             index = _keyframe_index(source, table)
     except DecodeError as error:
         raise DecodeError(f"Cannot import {path}: {error}.") from error
+    except UnicodeError:
+        raise StorageError(
+            f"Cannot import {path!a}: its name is not UTF-8 here. Rename it, or use a UTF-8 locale."
+        ) from None
     except FileNotFoundError:
         raise NotFoundError(f"Cannot import {path}: there is no such file.") from None
     except OSError as error:

@@ -1,6 +1,7 @@
 """Import video files."""
 
 import os
+import threading
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from paimon_video.errors import ArgumentError, ArgumentTypeError, DataError, Pai
 from paimon_video.ingest.files import VideoFile, check_video
 from paimon_video.ingest.rows import to_table
 from paimon_video.ingest.writer import EPISODE, FRAME, CheckedEpisode, Destination, without_keys
+from paimon_video.process import stop_when
 from paimon_video.table.location import Location, Options
 
 PathLike = str | os.PathLike[str]
@@ -85,12 +87,14 @@ def check_videos(
 ) -> dict[str, VideoFile]:
     """Check every file, and report all the bad ones at once, each after its origin."""
     distinct = list(dict.fromkeys(paths))
-    executor = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+    stop = threading.Event()
+    executor = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "check", stop_when, (stop,))
     try:
         checking = executor.map(_try_check, distinct)
         bar = tqdm(checking, "Checking", len(distinct), False, unit="video", disable=not progress)
         results = dict(zip(distinct, bar, strict=True))
     finally:
+        stop.set()  # Or Ctrl-C would wait for a long video to be decoded.
         executor.shutdown(cancel_futures=True)
     errors = {path: error for path, error in results.items() if isinstance(error, PaimonVideoError)}
     if errors:

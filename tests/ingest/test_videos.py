@@ -199,3 +199,8 @@ def test_a_concurrent_import_does_not_share_episode_numbers(tmp_path, monkeypatc
     with pytest.raises(pv.PaimonVideoError, match="Another writer"):
         tables.imported(tmp_path, B)
     assert len(tables.single_frames(table, window_size=60)) == 2
+
+
+def test_a_file_name_that_is_not_utf_8_is_named(tmp_path):
+    with pytest.raises(pv.PaimonVideoError, match=r"caf.*not UTF-8"):
+        tables.imported(tmp_path, tmp_path / "caf\udce9.mp4")
