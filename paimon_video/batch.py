@@ -102,6 +102,9 @@ class Batch:
     def _form(self, column: str) -> Form:
         """The user's own functions get the dataset's form, also under a loader."""
         recipe = self._recipe
+        # Given a list of frames, a torchvision transform would change only the first.
+        if type(recipe.transforms.get(column)).__module__.startswith("torchvision."):
+            return "tensors"
         is_final = self._stacked and recipe.adapter is None and column not in recipe.transforms
         return "batch" if is_final else recipe.output
 

@@ -112,6 +112,7 @@ def test_torchvision_transforms(table):
     truth = crop(torch.from_numpy(np.stack(plain_decode(PATH)[:3])))
     ways = [
         {"column_transforms": {"video": crop}},
+        {"column_transforms": {"video": crop}, "output": "lists"},
         {"adapter": lambda s: {"video": crop(s["video"])}},
     ]
     for way in ways:

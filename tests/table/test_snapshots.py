@@ -130,3 +130,21 @@ def test_every_kind_of_location_opens_a_plain_table(tmp_path, monkeypatch):
     for location in ("db.t", "a lake/t"):
         with pytest.raises(pv.PaimonVideoError, match=r"<warehouse>/<database>\.db/<table>"):
             pv.open_table(location)
+
+
+def test_vector_columns_partitions_and_updates(tmp_path):
+    fields = [*tables.KEYS, ("state", pa.list_(pa.float32(), 2)), ("split", pa.string())]
+    options = {"video-frame-field": "video"}
+    table = tables.create(
+        tmp_path, [*fields, ("video", pa.large_binary())], options, partitioned="split"
+    )
+    rows = {"state": [[n, -n] for n in range(4)], "split": ["a", "b"] * 2}
+    table.add_videos(
+        [(str(path), tables.keys(n, 4) | rows) for n, path in enumerate((FIRST, SECOND))]
+    )
+    table.update("episode_index = 1", {"episode_index": 5})
+    query = table.scan().where("episode_index > 0")
+    (sample,) = pv.ContiguousWindowDataset(query, window_size=4, output="tensors")
+    assert (sample["episode_index"], sample["split"]) == (5, rows["split"])
+    assert sample["state"].tolist() == rows["state"]
+    assert_frames(sample["video"], SECOND, range(4))
