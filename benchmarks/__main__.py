@@ -30,7 +30,7 @@ def main(names: list[str]) -> None:
         process.start()
         process.join()
         if process.exitcode:
-            sys.exit(process.exitcode)
+            sys.exit(f"The benchmark {name} ended with status {process.exitcode}.")
 
 
 if __name__ == "__main__":

@@ -24,9 +24,13 @@ def decord_frames(path: Path) -> Frames:
     import decord
 
     reader = decord.VideoReader(str(path), num_threads=1)
-    return lambda frames: torch.from_dlpack(reader.get_batch(frames).to_dlpack()).permute(
-        0, 3, 1, 2
-    )
+
+    def read(frames: list[int]) -> torch.Tensor:
+        pictures = torch.from_dlpack(reader.get_batch(frames).to_dlpack())
+        reader.seek(0)  # Or it decodes on in the background, and keeps all of it.
+        return pictures.permute(0, 3, 1, 2)
+
+    return read
 
 
 def pyav_frames(source: Any) -> Frames:

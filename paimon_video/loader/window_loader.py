@@ -59,6 +59,7 @@ class WindowLoader:
         memory = self._schedule.memory
         self._batch_memory = budget.for_batches(memory, local=shuffle == "local")
         decoded = self._schedule.recipe.decoded
+        self._recycler = ProcessLocal(partial(Recycler, spares=2 * len(decoded.options)))
         self._stats = ProcessLocal(partial(Stats, decoded, memory - self._batch_memory))
 
     def __len__(self) -> int:
@@ -115,7 +116,7 @@ class WindowLoader:
         if current.pieces is not None:
             room = schedule.memory - self._batch_memory
             tracks = Tracks(recipe, current.samples, current.pieces, engine, room)
-        allocate = pinned if self._pins else Recycler(spares=len(recipe.decoded.options))
+        allocate = pinned if self._pins else self._recycler.get()
         for indices in current.batches():
             batch = Batch(recipe, indices, *current.seed_and_epoch, allocate)
             tasks = batch.tasks(
