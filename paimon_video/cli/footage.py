@@ -8,6 +8,7 @@ from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from paimon_video.ingest.videos import Episode
+from paimon_video.media.compat import reformat
 
 _SIDE, _FRAMES = 96, 60
 
@@ -39,5 +40,7 @@ def _encode(path: Path, pictures: list[NDArray[np.uint8]]) -> None:
         stream.width = stream.height = _SIDE
         for picture in pictures:
             frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
-            container.mux(stream.encode(reformatter.reformat(frame, format="yuv420p", threads=1)))
+            container.mux(
+                stream.encode(reformat(reformatter, frame, frame.width, frame.height, "yuv420p"))
+            )
         container.mux(stream.encode())

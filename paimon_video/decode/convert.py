@@ -12,6 +12,7 @@ from paimon_video.decode import cuda
 from paimon_video.decode.images import EncodedImage
 from paimon_video.decode.planes import Planes, nearest, plane_array, stored_planes
 from paimon_video.errors import DecodeError
+from paimon_video.media import compat
 from paimon_video.media.codec import Orientation
 from paimon_video.options import Decode
 
@@ -57,8 +58,7 @@ def _upright(planes: Planes, orientation: Orientation) -> Planes:
 def _reformat(frame: av.VideoFrame, height: int, width: int, layout: str) -> av.VideoFrame:
     kind = frame.format.name, frame.height, frame.width, frame.colorspace, frame.color_range
     reformatter = _thread.reformatter(*kind, height, width, layout)
-    # More threads would hang a child that is forked later.
-    return reformatter.reformat(frame, width, height, layout, threads=1)
+    return compat.reformat(reformatter, frame, width, height, layout)
 
 
 def _gray(frame: av.VideoFrame, height: int, width: int) -> Planes:

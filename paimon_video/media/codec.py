@@ -9,6 +9,7 @@ import av
 from av.video.codeccontext import VideoCodecContext
 
 from paimon_video.errors import DecodeError
+from paimon_video.media import compat
 
 UNSPECIFIED = 2  # AVColorSpace, AVColorPrimaries and AVColorTransferCharacteristic agree on it.
 
@@ -54,7 +55,7 @@ class CodecSetup:
             colorspace=context.colorspace,
             color_primaries=context.color_primaries,
             color_trc=context.color_trc,
-            reorder_depth=context.reorder_depth,
+            reorder_depth=compat.reorder_depth(context),
             tag=context.codec_tag,
             pixel_format=context.pix_fmt,
             bits_per_coded_sample=context.bits_per_coded_sample,
@@ -94,7 +95,7 @@ def open_decoder(setup: CodecSetup) -> VideoCodecContext:
         context.colorspace = setup.colorspace
         context.color_primaries = setup.color_primaries
         context.color_trc = setup.color_trc
-        context.reorder_depth = setup.reorder_depth
+        compat.set_reorder_depth(context, setup.reorder_depth)
         context.codec_tag = setup.tag
         context.bits_per_coded_sample = setup.bits_per_coded_sample
         if setup.pixel_format:

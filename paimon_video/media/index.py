@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paimon_video.errors import DecodeError
-from paimon_video.media import mp4
+from paimon_video.media import compat, mp4
 from paimon_video.media.bitstream import KNOWN_CODECS, bitstream_of
 from paimon_video.media.codec import CodecSetup, make_packet, open_decoder
 from paimon_video.media.fetch import read_packets
@@ -66,6 +66,8 @@ def _from_header(source: ByteSource) -> PacketTable | None:
 
 
 def _from_demuxing(source: ByteSource) -> PacketTable | None:
+    if not compat.HAS_SIDE_DATA and mp4.has_several_descriptions(source):
+        return None
     buffered = source.buffered()
     with open_stream(buffered) as (container, stream):
         listing = Listing(buffered, stream)
@@ -143,7 +145,7 @@ def _probe(source: ByteSource, packets: Packets, pts: Ints) -> _Probe:
     in_order = [frame.pts for frame in frames] == np.argsort(pts[:count]).tolist()
     # An interlaced picture may be stored as two packets.
     interlaced = packets.setup.codec == "h264" and any(frame.interlaced_frame for frame in frames)
-    probe = _Probe(in_order and not interlaced, context.reorder_depth > 0, context.pix_fmt)
+    probe = _Probe(in_order and not interlaced, context.has_b_frames, context.pix_fmt)
     if probe.follows_timestamps and count == _PROBE_PACKETS:
         if len(_probes) >= _MAX_PROBES:
             _probes.clear()

@@ -11,11 +11,12 @@ import numpy as np
 from av.video.stream import VideoStream
 
 from paimon_video.media.codec import CodecSetup, Orientation, SideData
+from paimon_video.media.compat import HAS_SIDE_DATA
 from paimon_video.media.packets import Packets, Scattered, compact
 from paimon_video.media.source import ByteSource
 
 _BLOCK_HEADER_BYTES = 64  # Matroska and FLV report the position of the block around a packet.
-_LASTING_SIDE_DATA = ("new_extradata", "palette")
+_LASTING_SIDE_DATA = ("new_extradata", "palette") if HAS_SIDE_DATA else ()
 
 
 class Listing:

@@ -47,13 +47,31 @@ def _require(condition: object) -> None:
 
 
 def read_header(source: ByteSource) -> Header | None:
-    moov = next((box for box in boxes.top_level(source) if box.kind == b"moov"), None)
-    if moov is None or moov.end > source.size or moov.end - moov.body > _MAX_HEADER_BYTES:
-        return None
     try:
-        return _read_movie(memoryview(source.read(moov.body, moov.end - moov.body)), source.size)
+        return _read_movie(_moov(source), source.size)
     except (_UnusualError, KeyError, IndexError, ValueError, struct.error):
         return None
+
+
+def has_several_descriptions(source: ByteSource) -> bool:
+    """Whether the video track changes its codec's set-up on the way."""
+    try:
+        media = _inside(_video_track(_moov(source))[b"mdia"])
+        return int.from_bytes(_inside(_inside(media[b"minf"])[b"stbl"])[b"stsd"][4:8]) > 1
+    except (_UnusualError, KeyError):
+        return False
+
+
+def _moov(source: ByteSource) -> memoryview:
+    moov = next((box for box in boxes.top_level(source) if box.kind == b"moov"), None)
+    if moov is None or moov.end > source.size or moov.end - moov.body > _MAX_HEADER_BYTES:
+        raise _UnusualError
+    return memoryview(source.read(moov.body, moov.end - moov.body))
+
+
+def _video_track(moov: memoryview) -> Boxes:
+    tracks = (_inside(body) for kind, body in boxes.children(moov) if kind == b"trak")
+    return next((t for t in tracks if bytes(_inside(t[b"mdia"])[b"hdlr"][8:12]) == b"vide"), {})
 
 
 def _inside(body: memoryview) -> Boxes:
@@ -63,8 +81,7 @@ def _inside(body: memoryview) -> Boxes:
 def _read_movie(moov: memoryview, file_size: int) -> Header:
     movie = _inside(moov)
     _require(b"mvex" not in movie)  # Fragments hold more samples than the header lists.
-    tracks = (_inside(body) for kind, body in boxes.children(moov) if kind == b"trak")
-    track = next((t for t in tracks if bytes(_inside(t[b"mdia"])[b"hdlr"][8:12]) == b"vide"), {})
+    track = _video_track(moov)
     media = _inside(track[b"mdia"])
     tables = _inside(_inside(media[b"minf"])[b"stbl"])
 

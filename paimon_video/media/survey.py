@@ -13,6 +13,7 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.reformatter import VideoReformatter
 
 from paimon_video.errors import DecodeError
+from paimon_video.media import compat
 from paimon_video.media.bitstream import KNOWN_CODECS, bitstream_of
 from paimon_video.media.codec import SILENT_ABOUT_DAMAGE, make_packet, open_decoder, report_damage
 from paimon_video.media.fetch import read_packets
@@ -31,7 +32,7 @@ class _PlainDecode:
     damaged: set[int] = field(default_factory=set)
 
     def checksum(self, frame: av.VideoFrame) -> int:
-        rgb = self.reformatter.reformat(frame, format="rgb24", threads=1)
+        rgb = compat.reformat(self.reformatter, frame, frame.width, frame.height, "rgb24")
         return zlib.crc32(np.ascontiguousarray(rgb.to_ndarray()).data)
 
     def feed(self, context: VideoCodecContext, packet: Any) -> list[av.VideoFrame]:
@@ -66,6 +67,11 @@ def survey(source: ByteSource) -> PacketTable:
     packets = listing.packets()
     spoiled = _keep_places_of_lost_frames(plain, listing)
     starts, start_frames, unproven = _prove_starts(source, packets, plain, listing.keys, spoiled)
+    if unproven and not plain.damaged and not compat.HAS_SIDE_DATA:
+        raise DecodeError(
+            f"PyAV {av.__version__} cannot pass on its palette or its change of codec set-up; "
+            "use a newer PyAV, or re-encode it"
+        )
     return PacketTable(
         packets,
         plain.order,

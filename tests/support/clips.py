@@ -7,9 +7,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import av
-
 from tests.support import awkward, more_clips
+from tests.support.needs import HAS_OLD_PYAV
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
 
@@ -17,9 +16,11 @@ SHARED = Path(__file__).resolve().parents[3] / "shared"
 @functools.cache
 def folder():
     recipes = b"".join(Path(module.__file__).read_bytes() for module in (awkward, more_clips))
-    version = hashlib.sha256(recipes + av.__version__.encode()).hexdigest()[:16]
+    version = hashlib.sha256(recipes).hexdigest()[:16]
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "paimon-video-tests"
     if not (cache / version).exists():
+        if HAS_OLD_PYAV:
+            raise RuntimeError("The clips need PyAV 18. Run the tests once in that environment.")
         cache.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(dir=cache))
         awkward.main(scratch)

@@ -2,7 +2,10 @@ import functools
 import importlib
 import os
 
+import av
 import pytest
+
+HAS_OLD_PYAV = int(av.__version__.partition(".")[0]) < 17  # As LeRobot pins it.
 
 
 def need(available, what):
@@ -14,7 +17,6 @@ def need(available, what):
 @functools.cache
 def has_torchcodec():
     try:
-        importlib.import_module("torchcodec.decoders")
+        return hasattr(importlib.import_module("torchcodec.decoders"), "VideoPacketDecoder")
     except (ImportError, OSError, RuntimeError):
         return False
-    return True

@@ -7,6 +7,8 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from tests.support.needs import HAS_OLD_PYAV
+
 
 def _upright(rgb, frame):
     """Send each pixel where the display matrix says: (x, y) to (ax + cy, bx + dy)."""
@@ -33,13 +35,29 @@ def decoded_frames(path):
                 continue  # As the ffmpeg command does, before a cut stream's first keyframe.
 
 
+def _converted(reformatter, frame, layout):
+    if not HAS_OLD_PYAV:
+        return reformatter.reformat(frame, format=layout, threads=1)
+    # Its reformatter ignores colour tags, which FFmpeg's scale filter follows.
+    graph = av.filter.Graph()
+    source = f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1"
+    graph.link_nodes(
+        graph.add("buffer", f"{source}:colorspace={frame.colorspace}:range={frame.color_range}"),
+        graph.add("scale", "flags=bilinear:threads=1"),
+        graph.add("format", layout),
+        graph.add("buffersink"),
+    ).configure()
+    graph.push(frame)
+    return graph.pull()
+
+
 @functools.lru_cache(16)
 def plain_decode(path, layout="rgb24"):
     """Return every frame as `[C, H, W]`."""
     reformatter = VideoReformatter()
     pictures = []
     for frame in decoded_frames(path):
-        array = np.atleast_3d(reformatter.reformat(frame, format=layout, threads=1).to_ndarray())
+        array = np.atleast_3d(_converted(reformatter, frame, layout).to_ndarray())
         pictures.append(_upright(array, frame).transpose(2, 0, 1).copy())
     return pictures
 
