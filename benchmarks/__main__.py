@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 NAMES = ("robot", "clips", "importing", "mixing", "scale", "lookup", "streams", "gpu", "chart")
+ON_REQUEST = ("lerobot",)  # It needs an environment of its own.
 
 
 def run(name: str) -> None:
@@ -21,10 +22,11 @@ def run(name: str) -> None:
 
 
 def main(names: list[str]) -> None:
-    if unknown := set(names) - set(NAMES):
-        sys.exit(f"Unknown benchmarks {sorted(unknown)}. There are: {', '.join(NAMES)}.")
-    packages = ("pypaimon", "av", "torch", "torchcodec", "decord")
-    print(", ".join(f"{name} {metadata.version(name)}" for name in packages), flush=True)
+    if unknown := set(names) - {*NAMES, *ON_REQUEST}:
+        sys.exit(f"Unknown benchmarks {sorted(unknown)}. There are: {', '.join(NAMES + ON_REQUEST)}.")
+    packages = ("pypaimon", "av", "torch", "torchcodec", "decord", "lerobot", "lancedb")
+    found = (each for name in packages for each in metadata.distributions(name=name))
+    print(", ".join(f"{each.name} {each.version}" for each in found), flush=True)
     for name in names or NAMES:  # A process each, so that none inherits another's memory.
         process = multiprocessing.Process(target=run, args=(name,))
         process.start()

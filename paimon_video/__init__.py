@@ -13,11 +13,15 @@ if TYPE_CHECKING:
     from paimon_video.ingest.records import import_records as import_records
     from paimon_video.ingest.videos import Episode as Episode
     from paimon_video.ingest.videos import import_videos as import_videos
+    from paimon_video.lerobot_io.exporter import export_lerobot as export_lerobot
+    from paimon_video.lerobot_io.importer import import_lerobot as import_lerobot
     from paimon_video.loader.sampler import WindowSampler as WindowSampler
     from paimon_video.loader.window_loader import WindowLoader as WindowLoader
     from paimon_video.options import Augment as Augment
     from paimon_video.options import Decode as Decode
+    from paimon_video.stats import compute_stats as compute_stats
     from paimon_video.table.location import open_table as open_table
+    from paimon_video.table.tags import pin as pin
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
@@ -29,10 +33,14 @@ _HOMES = {
     "FrameReader": "frame_reader",
     "WindowLoader": "loader.window_loader",
     "WindowSampler": "loader.sampler",
+    "compute_stats": "stats",
+    "export_lerobot": "lerobot_io.exporter",
     "import_file_list": "ingest.file_list",
+    "import_lerobot": "lerobot_io.importer",
     "import_records": "ingest.records",
     "import_videos": "ingest.videos",
     "open_table": "table.location",
+    "pin": "table.tags",
 }
 
 __all__ = ["PaimonVideoError"]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from paimon_video.collate import collate
 from paimon_video.decode.engine import Engine, Next
+from paimon_video.errors import DataError
 from paimon_video.options import Augment
 from paimon_video.plan.windows import Windows
 from paimon_video.reader.augmenter import Augmenter
@@ -34,6 +35,7 @@ class Recipe:
     transforms: dict[str, Callable[[Any], Any]]
     adapter: Callable[[dict[str, Any]], Any] | None
     blob_parallelism: int
+    task_texts: dict[int, str] | None
 
 
 class Batch:
@@ -140,9 +142,21 @@ class Batch:
                 fields[f"{name}_pts_seconds"] = request.seconds()
             if recipe.decoded.masking:
                 fields[f"{name}_is_bad"] = request.is_bad
+        if recipe.task_texts is not None:
+            fields["task"] = self._task_texts(recipe.task_texts)
         if drawn := self._augmenter:
             fields |= {"crop_x": drawn.crop_x, "crop_y": drawn.crop_y, "flipped": drawn.flipped}
         return fields
+
+    def _task_texts(self, texts: dict[int, str]) -> list[str]:
+        index = self._recipe.decoded.index
+        positions = index.sequences.starts[self._anchors.sequences] + self._anchors.steps
+        numbers = index.take("task_index", positions).to_pylist()
+        for number, position in zip(numbers, positions.tolist(), strict=True):
+            if number not in texts:
+                where = index.describe("task_index", position)
+                raise DataError(f"There is no task {number}, which {where} names.")
+        return [texts[number] for number in numbers]
 
 
 def _as_tensor(values: Any) -> Any:

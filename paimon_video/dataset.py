@@ -1,6 +1,7 @@
 """Windows of consecutive rows as a map-style torch dataset."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ from paimon_video.reader.columns import (
 )
 from paimon_video.reader.values import BLOB_PARALLELISM
 from paimon_video.table.frames import FrameIndex
+from paimon_video.table.group import Group, is_group
 from paimon_video.table.location import Options
 from paimon_video.table.query import Query, Source
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, DecodeArgument, select
@@ -48,7 +50,7 @@ class ContiguousWindowDataset(Dataset[Any]):
         source: a location, a pypaimon table, or a `table.scan()` query.
         window_size: this many rows from the anchor on, for all but `anchor_columns`.
         frame_offsets: or, for each column, the rows relative to the anchor.
-        delta_timestamps: or the same in seconds, with `fps`.
+        delta_timestamps: or the same in seconds, with `fps`. A LeRobot table knows its own.
         stride: rows from one anchor to the next.
         boundary: what happens to a window that passes an end of its episode.
         decode: a `Decode` for all video columns, or one for each.
@@ -59,6 +61,7 @@ class ContiguousWindowDataset(Dataset[Any]):
         augment: a random crop and flip, normalization and layout.
         cache: keeps decoded frames on local disk.
         on_error: "mask" gives zeros and `<column>_is_bad` for a frame that does not decode.
+        task: add the text of the anchor's task, on a table that was imported from LeRobot.
         options: the catalog's options, if `source` is a location.
         decoder_memory: bytes of idle decoders that each process keeps.
         max_open_files: files that each process keeps open.
@@ -93,6 +96,7 @@ class ContiguousWindowDataset(Dataset[Any]):
         augment: Augment | None = None,
         cache: FrameCache | None = None,
         on_error: Literal["raise", "mask"] = "raise",
+        task: bool = False,
         options: Options = None,
         decoder_memory: int = DECODER_MEMORY,
         max_open_files: int = MAX_OPEN_FILES,
@@ -104,6 +108,11 @@ class ContiguousWindowDataset(Dataset[Any]):
         self.group_key, self.order_key = group_key, order_key
         selection = select(scan, columns, group_key, order_key, decode, expand)
         self.columns = selection.columns
+        if delta_timestamps is not None and fps is None and is_group(scan.table):
+            fps = Group(scan.table).info["fps"]
+        if task:
+            Group.needed_for("task=True", scan)
+            selection = replace(selection, extra=("task_index",))
         shape = window_shape(
             self.columns,
             window_size=window_size,
@@ -124,7 +133,9 @@ class ContiguousWindowDataset(Dataset[Any]):
             raise ArgumentError(
                 f"augment has nothing to work on: none of {self.columns} is decoded."
             )
-        self._check_added_names(selection.decodes, frame_metadata, on_error == "mask", augment)
+        self._check_added_names(
+            selection.decodes, frame_metadata, on_error == "mask", augment, task
+        )
         transforms = checks.column_mapping(column_transforms, self.columns, "column_transforms")
         for function in (*transforms.values(), *(() if adapter is None else (adapter,))):
             if not callable(function):
@@ -153,6 +164,7 @@ class ContiguousWindowDataset(Dataset[Any]):
             transforms=transforms,
             adapter=adapter,
             blob_parallelism=blob_parallelism,
+            task_texts=Group(scan.table, decoded.index.snapshot).labels("task") if task else None,
         )
         self._next_index = self._epoch = 0
 
@@ -202,12 +214,18 @@ class ContiguousWindowDataset(Dataset[Any]):
         return number % len(self)
 
     def _check_added_names(
-        self, decoded: Iterable[str], metadata: bool, masking: bool, augment: Augment | None
+        self,
+        decoded: Iterable[str],
+        metadata: bool,
+        masking: bool,
+        augment: Augment | None,
+        task: bool,
     ) -> None:
         suffixes = ["_frame_index", "_pts_seconds"] * bool(metadata) + ["_is_bad"] * masking
         added = {name + suffix for name in decoded for suffix in suffixes}
         added |= {"is_pad"} if self.window_size else {f"{name}_is_pad" for name in self.columns}
         added |= {"crop_x", "crop_y", "flipped"} if augment else set()
+        added |= {"task"} if task else set()
         taken: Sequence[str] = [*self.columns, self.group_key, self.order_key]
         if clashes := sorted(added.intersection(taken)):
             raise ArgumentError(

@@ -1,5 +1,9 @@
 """Our errors. Each is also the built-in that a caller would expect."""
 
+from collections.abc import Sequence
+
+_PROBLEMS_SHOWN = 50
+
 
 class PaimonVideoError(Exception):
     """Base of every error that this library raises."""
@@ -35,3 +39,17 @@ class NotFoundError(StorageError, FileNotFoundError):
 
 class BackendError(PaimonVideoError, RuntimeError):
     """The decoding backend or device that was asked for is not usable here."""
+
+
+class InstallError(PaimonVideoError, ImportError):
+    """A package that an integration needs is missing, or has a version that does not work."""
+
+
+def report(problems: Sequence[tuple[str, PaimonVideoError]], summary: str) -> PaimonVideoError:
+    """Return one error, of the first one's kind, with a line for each problem after its origin."""
+    lines = [f"{origin}{error}" for origin, error in problems[:_PROBLEMS_SHOWN]]
+    if len(problems) > len(lines):
+        lines.append(f"... and {len(problems) - len(lines)} more.")
+    error = type(problems[0][1])("\n".join([*lines, summary]))
+    error.__cause__ = problems[0][1]
+    return error

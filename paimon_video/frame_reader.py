@@ -60,6 +60,13 @@ class _Rows:
         return result
 
 
+def read_rows(decoded: DecodedColumns, columns: list[str], positions: Int64s) -> dict[str, Any]:
+    rows = _Rows(decoded, columns, positions)
+    for task in rows.tasks(decoded.engine.get(), Next()):
+        task()
+    return rows.result()
+
+
 class FrameReader:
     """Looks up frames in one snapshot of a table. Threads may share it, and it pickles.
 
@@ -112,10 +119,7 @@ class FrameReader:
         positions = self._positions(
             episode, np.array(numbers).clip(-(2**62), 2**62).astype(np.int64)
         )
-        rows = _Rows(self._decoded, self._chosen(columns), positions)
-        for task in rows.tasks(self._decoded.engine.get(), Next()):
-            task()
-        return rows.result()
+        return read_rows(self._decoded, self._chosen(columns), positions)
 
     def stream(
         self,

@@ -24,7 +24,7 @@ _HEADER = struct.Struct("<QQ")
 _ENTRY = struct.Struct("<Q")
 _SHAPE = struct.Struct("<IIII")
 _PREFIX = _ENTRY.size + _SHAPE.size
-_DTYPES = {1: np.uint8, 2: np.uint16}
+_DTYPES = {1: np.uint8, 2: np.uint16, 4: np.float32}
 _TOUCH_SECONDS = 0.5
 
 

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from paimon_video.decode.backend import Backend, backend_of
 from paimon_video.decode.convert import to_picture
@@ -153,6 +153,14 @@ class Engine:
     def totals(self) -> Counter[str]:
         with self._lock:
             return self._counts.copy()
+
+
+def damage_in(video: Video, frames: Sequence[int]) -> Iterator[tuple[int, DecodeError]]:
+    """Decode the sorted `frames` without converting them, and yield those that fail."""
+    engine = Engine(cast(Videos, None), 0)  # Only opening a video or a GPU needs its `videos`.
+    for frame, raw in engine._raw_frames(video, frames, Decode(), Next(follows=False)):
+        if isinstance(raw, DecodeError):
+            yield frame, raw
 
 
 def _backend_for(video: Video, options: Decode) -> Backend:

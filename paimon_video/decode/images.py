@@ -1,4 +1,4 @@
-"""PNG, JPEG and WebP. A run of images is read as a video in which every frame is a keyframe."""
+"""Encoded images. A run of them is read as a video in which every frame is a keyframe."""
 
 import io
 from dataclasses import dataclass
@@ -19,6 +19,9 @@ from paimon_video.options import Decode
 
 IMAGES = CodecSetup("images", b"", 0, 0)
 
+FORMATS = "PNG", "JPEG", "WEBP", "TIFF"
+
+_DEPTH_MODES = "F", "I;16", "I;16B", "I;16L"  # The TIFFs that LeRobot writes.
 _PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # By colour type.
 
 
@@ -37,12 +40,14 @@ class EncodedImage:
 
     def to_picture(self, options: Decode) -> Planes:
         try:
-            with Image.open(io.BytesIO(self.data), formats=("PNG", "JPEG", "WEBP")) as image:
+            with Image.open(io.BytesIO(self.data), formats=FORMATS) as image:
+                if image.format == "TIFF" and image.mode not in _DEPTH_MODES:
+                    raise UnidentifiedImageError  # Pillow would drop bits of some.
                 if options.mode != "raw":
                     return _converted(image, options)
                 planes = _stored(image, self.data)
         except UnidentifiedImageError:
-            raise DecodeError("it is no PNG, JPEG or WebP image") from None
+            raise DecodeError("it is no PNG, JPEG or WebP image, nor a TIFF of depth") from None
         except (
             OSError,
             SyntaxError,

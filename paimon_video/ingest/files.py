@@ -1,7 +1,9 @@
 """Check a video file and describe it for the writer."""
 
+import contextlib
 import io
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +65,12 @@ class _WithTail(io.FileIO):
 
 
 def check_video(path: str) -> VideoFile:
+    with opened_video(path) as (file, _, _):
+        return file
+
+
+@contextlib.contextmanager
+def opened_video(path: str) -> Iterator[tuple[VideoFile, ByteSource, PacketTable]]:
     try:
         os.path.abspath(path).encode()  # The table stores it as text.
         with open(path, "rb", buffering=0) as file:
@@ -74,7 +82,11 @@ def check_video(path: str) -> VideoFile:
 
             source = ByteSource(status.st_size, read_at)
             table = _whole_table(source)
-            index = _keyframe_index(source, table)
+            index, seconds = _keyframe_index(source, table), table.seconds(np.arange(len(table)))
+            found = VideoFile(
+                os.path.abspath(path), source.size, status.st_mtime_ns, seconds, index
+            )
+            yield found, source, table
     except DecodeError as error:
         raise DecodeError(f"Cannot import {path}: {error}.") from error
     except UnicodeError:
@@ -85,8 +97,6 @@ def check_video(path: str) -> VideoFile:
         raise NotFoundError(f"Cannot import {path}: there is no such file.") from None
     except OSError as error:
         raise StorageError(f"Cannot import {path}: {error.strerror or error}.") from error
-    seconds = table.seconds(np.arange(len(table)))
-    return VideoFile(os.path.abspath(path), source.size, status.st_mtime_ns, seconds, index)
 
 
 def _whole_table(source: ByteSource) -> PacketTable:

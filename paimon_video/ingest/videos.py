@@ -2,10 +2,10 @@
 
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,13 @@ from pypaimon.multimodal.table import MultimodalTable
 from tqdm.auto import tqdm
 
 from paimon_video import checks
-from paimon_video.errors import ArgumentError, ArgumentTypeError, DataError, PaimonVideoError
+from paimon_video.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DataError,
+    PaimonVideoError,
+    report,
+)
 from paimon_video.ingest.files import VideoFile, check_video
 from paimon_video.ingest.rows import to_table
 from paimon_video.ingest.writer import EPISODE, FRAME, CheckedEpisode, Destination, without_keys
@@ -22,7 +28,7 @@ from paimon_video.table.location import Location, Options
 
 PathLike = str | os.PathLike[str]
 
-_PROBLEMS_SHOWN = 20
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -87,22 +93,29 @@ def check_videos(
 ) -> dict[str, VideoFile]:
     """Check every file, and report all the bad ones at once, each after its origin."""
     distinct = list(dict.fromkeys(paths))
+    results = dict(zip(distinct, in_threads(_try_check, distinct, progress), strict=True))
+    problems = [
+        (origins[path] if origins else "", error)
+        for path, error in results.items()
+        if isinstance(error, PaimonVideoError)
+    ]
+    if problems:
+        summary = f"{len(problems)} of {len(distinct)} videos are bad, so nothing was imported."
+        raise report(problems, summary)
+    return {path: file for path, file in results.items() if isinstance(file, VideoFile)}
+
+
+def in_threads(check: Callable[[Any], T], videos: Sequence[Any], progress: bool) -> list[T]:
     stop = threading.Event()
     executor = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "check", stop_when, (stop,))
     try:
-        checking = executor.map(_try_check, distinct)
-        bar = tqdm(checking, "Checking", len(distinct), False, unit="video", disable=not progress)
-        results = dict(zip(distinct, bar, strict=True))
+        checking = executor.map(check, videos)
+        return list(
+            tqdm(checking, "Checking", len(videos), False, unit="video", disable=not progress)
+        )
     finally:
         stop.set()  # Or Ctrl-C would wait for a long video to be decoded.
         executor.shutdown(cancel_futures=True)
-    errors = {path: error for path, error in results.items() if isinstance(error, PaimonVideoError)}
-    if errors:
-        lines = [f"{origins[path] if origins else ''}{error}" for path, error in errors.items()]
-        summary = f"{len(errors)} of {len(distinct)} videos are bad, so nothing was imported."
-        first = next(iter(errors.values()))
-        raise type(first)("\n".join([*lines[:_PROBLEMS_SHOWN], summary])) from first
-    return {path: file for path, file in results.items() if isinstance(file, VideoFile)}
 
 
 def _try_check(path: str) -> VideoFile | PaimonVideoError:

@@ -3,9 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +14,8 @@ from pypaimon.schema.data_types import PyarrowFieldParser
 from tqdm.auto import tqdm
 
 from paimon_video import checks
-from paimon_video.errors import ArgumentError, DataError, StorageError
+from paimon_video.errors import ArgumentError, DataError
+from paimon_video.ingest.commit import Part, commit_parts, latest_snapshot, lost_race
 from paimon_video.ingest.files import VideoFile
 from paimon_video.ingest.rows import keeps_values
 from paimon_video.table.location import Location, Options, find_table, resolve, storage_errors
@@ -87,7 +86,7 @@ class Destination:
             ) as bar:
                 _write(table, schema, bar)
         except BaseException:
-            if is_new and table is not None and _latest_snapshot(table) is None:
+            if is_new and table is not None and latest_snapshot(table) is None:
                 self._catalog.drop_table(self._name, ignore_if_not_exists=True)
             raise
         return table
@@ -126,7 +125,7 @@ def _new_schema(episodes: Sequence[CheckedEpisode]) -> pa.Schema:
 
 def _fitting_schema(table: MultimodalTable, episode: CheckedEpisode) -> pa.Schema:
     query = Query.of(table)
-    schema = PyarrowFieldParser.from_paimon_schema(query.table.fields)
+    schema = query.schema
     given = [EPISODE, FRAME, *episode.columns]
     checks.known_columns(given, schema.names, "The import", f"the table {query.name}")
     if set(episode.videos) != query.video_columns:
@@ -158,53 +157,19 @@ def _conform(episode: CheckedEpisode, first: CheckedEpisode, schema: pa.Schema) 
     return replace(episode, rows=pa.table(columns))
 
 
-class _Videos:
-    """pypaimon's reader factory and reader in one, serving each file with its index."""
-
-    def __init__(self) -> None:
-        self.files: dict[str, VideoFile] = {}
-
-    def create(self, uri: str) -> "_Videos":
-        return self
-
-    def new_input_stream(self, uri: str) -> Any:
-        return self.files[uri].open()
-
-
 def _write(table: MultimodalTable, schema: pa.Schema, episodes: Iterable[CheckedEpisode]) -> None:
-    doing, videos = f"Cannot import into {table.name}", _Videos()
-    with storage_errors(doing):
-        base, first_number = _latest_snapshot(table), _next_episode(table)
-        builder = table.raw_table.copy({"blob.copy-buffer-size": "4 mb"}).new_batch_write_builder()
-        writer, commit = (
-            builder.new_write().with_blob_uri_reader_factory(videos),
-            builder.new_commit(),
-        )
-    with closing(writer), closing(commit):
-        messages = []
-        try:
-            # What the user's own iterator raises passes through unchanged.
-            for number, episode in enumerate(episodes, first_number):
-                videos.files |= {file.path: file for file in episode.videos.values()}
-                with storage_errors(doing):
-                    writer.write_arrow(_arrow_rows(schema, number, episode))
-            with storage_errors(doing):
-                messages = writer.prepare_commit()
-                if _latest_snapshot(table) != base and _next_episode(table) != first_number:
-                    raise StorageError(
-                        f"Another writer added episodes to {table.name} during this import, "
-                        "so nothing was imported. Run it again."
-                    )
-        except BaseException:
-            writer.abort()
-            commit.abort(messages)
-            raise
-        for file in (file for message in messages for file in message.new_files):
-            if file.file_name.endswith((".video", ".blob")):
-                # pypaimon numbers a second pack by its rows, and so above a later replace_video.
-                file.min_sequence_number = file.max_sequence_number = 0
-        with storage_errors(doing):
-            commit.commit(messages)  # Never aborted: a commit that raised may still have landed.
+    with storage_errors(f"Cannot import into {table.name}"):
+        base, first_number = latest_snapshot(table), _next_episode(table)
+
+    def check_numbers() -> None:
+        if latest_snapshot(table) != base and _next_episode(table) != first_number:
+            raise lost_race(table)
+
+    parts = (
+        Part(_arrow_rows(schema, number, episode), episode.videos.values())
+        for number, episode in enumerate(episodes, first_number)
+    )
+    commit_parts(table, parts, check_numbers)
 
 
 def _arrow_rows(schema: pa.Schema, number: int, episode: CheckedEpisode) -> pa.Table:
@@ -222,11 +187,6 @@ def _arrow_rows(schema: pa.Schema, number: int, episode: CheckedEpisode) -> pa.T
         for field in schema
     ]
     return pa.Table.from_arrays(arrays, schema=schema).combine_chunks()
-
-
-def _latest_snapshot(table: MultimodalTable) -> int | None:
-    snapshot = table.raw_table.snapshot_manager().get_latest_snapshot()
-    return None if snapshot is None else int(snapshot.id)
 
 
 def _next_episode(table: MultimodalTable) -> int:

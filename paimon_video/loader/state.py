@@ -34,7 +34,8 @@ def identity(recipe: Recipe) -> dict[str, Any]:
     return {
         "table": index.name,
         "snapshot_id": index.snapshot_id,
-        "snapshot": _digest(index.snapshot_token),  # Ids are used again after a rollback.
+        # Ids are used again after a rollback, and this name never is.
+        "snapshot": _digest(str(index.snapshot.delta_manifest_list)),
         "windows": {
             "keys": [index.group_key, index.order_key],
             "window_size": shape.window_size,

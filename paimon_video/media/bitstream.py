@@ -42,6 +42,10 @@ class Bitstream:
         """Whether this packet may be shown before one that was decoded earlier."""
         return True
 
+    def looks_whole(self, data: Data) -> bool:
+        """Whether the lengths of its parts add up. Only decoding can tell for sure."""
+        return True
+
 
 class _NalStream(Bitstream):
     _length_size_at: int
@@ -62,6 +66,15 @@ class _NalStream(Bitstream):
             if length > 1:
                 yield data[at + width : at + width + length]
             at += width + length
+
+    def looks_whole(self, data: Data) -> bool:
+        extradata = self._extradata
+        if len(extradata) <= self._length_size_at or extradata[0] != 1:
+            return True
+        width = (extradata[self._length_size_at] & 3) + 1
+        return sum(width + len(unit) for unit in self._units(data)) == len(data) and all(
+            unit[0] < 128 for unit in self._units(data)
+        )
 
 
 class _H264(_NalStream):
@@ -154,9 +167,11 @@ class _Hevc(_NalStream):
 
 
 class _Av1(Bitstream):
-    def is_false_start(self, data: Data) -> bool:
-        at, has_sequence_header = 0, False
-        while at + 2 < len(data) and data[at] & 2:
+    @staticmethod
+    def _units(data: Data) -> Iterator[tuple[int, int, int]]:
+        """Yield the kind of each OBU, and where its body begins and ends."""
+        at = 0
+        while at + 1 < len(data) and data[at] & 2:
             kind = data[at] >> 3 & 15
             at += 2 if data[at] & 4 else 1
             size = 0
@@ -164,12 +179,20 @@ class _Av1(Bitstream):
                 size, at = size | (byte & 127) << 7 * shift, at + 1
                 if byte < 128:
                     break
+            yield kind, at, at + size
+            at += size
+
+    def is_false_start(self, data: Data) -> bool:
+        has_sequence_header = False
+        for kind, at, _ in self._units(data):
             if kind in (3, 6) and at < len(data):
                 # Not show_existing_frame, then frame_type KEY_FRAME, then show_frame.
                 return not has_sequence_header or data[at] >> 4 != 0b0001
             has_sequence_header |= kind == 1
-            at += size
         return False
+
+    def looks_whole(self, data: Data) -> bool:
+        return max((end for _, _, end in self._units(data)), default=0) == len(data)
 
 
 class _Vp8(Bitstream):

@@ -16,10 +16,12 @@ from paimon_video.decode.backend import backend_of
 from paimon_video.decode.engine import Engine, Next, Outcome
 from paimon_video.decode.videos import Videos
 from paimon_video.errors import ArgumentError, ArgumentTypeError, DecodeError
+from paimon_video.media.fetch import read_packets
 from paimon_video.options import Decode
 from paimon_video.process import ProcessLocal
+from paimon_video.reader.depth import millimetres
 from paimon_video.reader.sink import PictureType, type_of
-from paimon_video.table.cells import Encoded
+from paimon_video.table.cells import NULL, Encoded, Int64s
 from paimon_video.table.frames import FrameIndex
 from paimon_video.table.selection import Selection
 
@@ -52,10 +54,10 @@ class DecodedColumns:
         self,
         selection: Selection,
         gaps: str,
-        on_error: str,
-        cache: FrameCache | None,
-        decoder_memory: int,
-        max_open_files: int,
+        on_error: str = "raise",
+        cache: FrameCache | None = None,
+        decoder_memory: int = DECODER_MEMORY,
+        max_open_files: int = MAX_OPEN_FILES,
     ) -> None:
         if not isinstance(cache, FrameCache | None):
             raise ArgumentTypeError(f"cache must be a FrameCache, not {cache!r}.")
@@ -81,9 +83,25 @@ class DecodedColumns:
     ) -> Iterator[tuple[int, Outcome]]:
         """Yield each of the sorted `frames` once, from the cache if it has them."""
         if self._cache is not None:
-            return self._cache.get().pictures(engine, column, video, frames, after)
-        where = self.index.cells[column].videos[video]
-        return engine.pictures(where, frames, self.options[column], after)
+            found = self._cache.get().pictures(engine, column, video, frames, after)
+        else:
+            where = self.index.cells[column].videos[video]
+            found = engine.pictures(where, frames, self.options[column], after)
+        selection = self.index.selection
+        if (depth := selection.depths.get(column)) is None:
+            return found
+        is_image = selection.is_images(column)
+        return ((frame, millimetres(picture, depth, is_image)) for frame, picture in found)
+
+    def encoded_images(self, column: str, positions: Int64s) -> Iterator[bytes]:
+        runs, numbers = self.index.locate(column, positions)
+        for run, number, position in np.c_[runs, numbers, positions].tolist():
+            if run == NULL:
+                raise DecodeError(f"The image at {self.index.describe(column, position)} is NULL.")
+            images = self.videos.get().open(self.index.cells[column].videos[run])
+            yield from map(
+                bytes, read_packets(images.source, images.table.packets, number, number + 1)
+            )
 
     def log_once(self, column: str, video: int, problem: str) -> None:
         if self._logged.setdefault((column, video), problem) is problem:
@@ -91,6 +109,11 @@ class DecodedColumns:
 
     def picture_type(self, column: str, video: int) -> PictureType:
         """Return the shape for a window with no picture: that of its video, else of any."""
+        shape, dtype = self._decoded_type(column, video)
+        is_depth = column in self.index.selection.depths
+        return ((1, *shape[1:]), np.dtype(np.float32)) if is_depth else (shape, dtype)
+
+    def _decoded_type(self, column: str, video: int) -> PictureType:
         options, videos = self.options[column], self.index.cells[column].videos
         if isinstance(options.size, tuple) and options.mode != "raw":
             return (3 if options.mode == "rgb" else 1, *options.size), np.dtype(np.uint8)

@@ -36,7 +36,7 @@ class FrameIndex:
             raise DataError(
                 f"The catalog masks {masked} of {self.name}, so its rows cannot be put in order."
             )
-        self.snapshot_id, self.snapshot_token = scan.snapshot_id, scan.snapshot_token
+        self.snapshot_id, self.snapshot = scan.snapshot_id, scan.snapshot
         self.schema = scan.schema
         self.files = ProcessLocal(partial(Files, pickle.dumps(scan.table.file_io), max_open_files))
         self._paimon_types = {field.name: field.type for field in scan.table.fields}
@@ -59,7 +59,7 @@ class FrameIndex:
                     builder.add(expands.elements(batch, name) if expands else batch.column(name))
                 yield batch
 
-        plain = [self.schema.field(name) for name in selection.columns if name not in builders]
+        plain = [self.schema.field(name) for name in selection.loaded if name not in builders]
         self._values = Values(pa.schema(plain), batches())
         if not sequences.rows:
             filtered = selection.query.predicate is not None or selection.query.limit is not None

@@ -56,7 +56,7 @@ def resolve(location: Location, options: Options) -> tuple[Any, str]:
         raise ArgumentTypeError(f"A table's location is a str or a Path, not {location!r}.")
     text, settings = os.fspath(location), dict(options or {})
     if os.sep in text or "/" in text:
-        match = _TABLE_PATH.fullmatch(_absolute(text).replace(os.sep, "/"))
+        match = _TABLE_PATH.fullmatch(absolute(text).replace(os.sep, "/"))
         if match is None or "." in match["database"] + match["table"]:
             raise ArgumentError(
                 f"{text!r} is not a table's location. It has the form "
@@ -75,16 +75,24 @@ def resolve(location: Location, options: Options) -> tuple[Any, str]:
         )
     warehouse = os.fspath(settings.get("warehouse", ""))
     if warehouse and settings.get("metastore", "filesystem") == "filesystem":
-        settings["warehouse"] = _absolute(warehouse)
+        settings["warehouse"] = absolute(warehouse)
     with storage_errors(f"Cannot open the catalog of {name}"):
         return CatalogFactory.create(settings), name
 
 
-def _absolute(path: str) -> str:
+def is_table_path(text: str) -> bool:
+    return _TABLE_PATH.fullmatch(text) is not None
+
+
+def is_uri(path: str) -> bool:
+    return _URI.match(path) is not None
+
+
+def absolute(path: str) -> str:
     """Return a path that workers and later calls find from any working directory."""
     if path.startswith("file:"):  # pypaimon does not always undo a URI's percent signs.
         return url2pathname(urlparse(path).path)
-    return path if _URI.match(path) else os.path.abspath(os.path.expanduser(path))
+    return path if is_uri(path) else os.path.abspath(os.path.expanduser(path))
 
 
 @contextmanager

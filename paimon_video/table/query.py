@@ -1,11 +1,15 @@
 """What a source asks for. This is the one module that touches pypaimon's private attributes."""
 
+import functools
 import os
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import pyarrow as pa
 from pypaimon.multimodal.query import ScanQuery, _PreFilterQuery
 from pypaimon.multimodal.table import MultimodalTable
+from pypaimon.schema.data_types import PyarrowFieldParser
+from pypaimon.snapshot.time_travel_util import SCAN_KEYS
 from pypaimon.table.file_store_table import FileStoreTable
 
 from paimon_video.errors import ArgumentError, ArgumentTypeError
@@ -41,6 +45,12 @@ class Query:
             f"not {type(source).__name__}."
         )
 
+    def at_tag(self, tag: str) -> ScanQuery:
+        scan = ScanQuery(self.table.copy({**dict.fromkeys(SCAN_KEYS), "scan.tag-name": tag}))
+        scan._predicate, scan._limit = self.predicate, self.limit
+        scan._projection = None if self.projection is None else list(self.projection)
+        return scan
+
     @property
     def name(self) -> str:
         return str(self.table.identifier.get_full_name())
@@ -48,6 +58,10 @@ class Query:
     @property
     def video_columns(self) -> set[str]:
         return set(self.table.options.video_frame_fields())
+
+    @functools.cached_property
+    def schema(self) -> pa.Schema:
+        return PyarrowFieldParser.from_paimon_schema(self.table.fields)
 
     @property
     def columns(self) -> list[str]:

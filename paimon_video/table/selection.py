@@ -1,15 +1,15 @@
 """Which columns a reader takes from a query, and which of them it decodes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
-from pypaimon.schema.data_types import PyarrowFieldParser
 
 from paimon_video import checks
 from paimon_video.errors import ArgumentError, ArgumentTypeError
 from paimon_video.options import Decode
+from paimon_video.table.group import Depth, Group, feature_of, is_group
 from paimon_video.table.query import Query
 from paimon_video.table.values import is_array
 
@@ -26,11 +26,17 @@ class Selection:
     columns: list[str]
     decodes: dict[str, Decode]
     expand: str | None
+    depths: dict[str, Depth]  # Decoded raw, and then turned into millimetres.
+    extra: tuple[str, ...] = ()  # Loaded, but no part of a sample.
+
+    @property
+    def loaded(self) -> list[str]:
+        return list(dict.fromkeys([*self.columns, *self.extra]))
 
     @property
     def scanned(self) -> list[str]:
         first = [self.group_key, self.expand or self.order_key]
-        return [name for name in dict.fromkeys(first + self.columns) if name in self.query.columns]
+        return [name for name in dict.fromkeys(first + self.loaded) if name in self.query.columns]
 
     def is_images(self, column: str) -> bool:
         return column not in self.query.video_columns
@@ -43,7 +49,10 @@ def select(
     order_key: str,
     decode: DecodeArgument,
     expand: str | None,
+    *,
+    keys: bool = False,
 ) -> Selection:
+    """`keys` lets `columns` name the group and order keys too."""
     known, owner = query.columns, f"the table {query.name}"
     if expand is None:
         checks.known_columns([order_key], known, "order_key", owner)
@@ -59,13 +68,43 @@ def select(
     names = checks.column_list(columns, known, "columns", owner)
     if not names:
         raise ArgumentError("columns must name at least one column besides the keys.")
-    if group_key in names or order_key in names:
+    if not keys and (group_key in names or order_key in names):
         raise ArgumentError(
             f"columns must not include {group_key!r} or {order_key!r}: "
             "every sample has its group and order keys already."
         )
     decodes = _decodes(query, names, decode, expand)
-    return Selection(query, group_key, order_key, names, decodes, expand)
+    depths = _depths(query, decodes)
+    for name in depths:
+        decodes[name] = replace(decodes[name], mode="raw", backend="pyav")
+    return Selection(query, group_key, order_key, names, decodes, expand, depths)
+
+
+def _depths(query: Query, decodes: dict[str, Decode]) -> dict[str, Depth]:
+    converted = [
+        name
+        for name, options in decodes.items()
+        if options.mode != "raw" and _has_one_channel(query, name) and is_group(query.table)
+    ]
+    features = Group(query.table).info["features"] if converted else {}
+    depths = {name: depth for name in converted if (depth := Depth.of(features.get(name, {})))}
+    for name in depths:
+        if decodes[name].on_gpu:
+            raise ArgumentError(
+                f"The column {name!r} of {query.name} holds depth, which is decoded on the CPU. "
+                "Give it a Decode of its own."
+            )
+    return depths
+
+
+def _has_one_channel(query: Query, column: str) -> bool:
+    feature = feature_of(query.table, column)
+    return feature is not None and (1 in feature[1] or len(feature[1]) == 2)
+
+
+def is_image_feature(query: Query, column: str) -> bool:
+    feature = feature_of(query.table, column)
+    return feature is not None and feature[0] == "image"
 
 
 def _decodes(
@@ -73,7 +112,7 @@ def _decodes(
 ) -> dict[str, Decode]:
     shared = decode if isinstance(decode, Decode) else Decode()
     named = {} if isinstance(decode, Decode) else checks.column_mapping(decode, columns, "decode")
-    schema = PyarrowFieldParser.from_paimon_schema(query.table.fields)
+    schema = query.schema
     if expand is not None and not is_array(schema.field(expand).type):
         raise ArgumentError(
             f"expand takes an array of images, which {expand!r} of {query.name} is not."
@@ -81,7 +120,10 @@ def _decodes(
     decodes = {
         name: named.get(name, shared)
         for name in columns
-        if name in named or name in query.video_columns or name == expand
+        if name in named
+        or name in query.video_columns
+        or name == expand
+        or (isinstance(decode, Decode) and is_image_feature(query, name))
     }
     for name, options in decodes.items():
         if not isinstance(options, Decode):

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from pypaimon.read.push_down_utils import predicate_field_names
-from pypaimon.schema.data_types import PyarrowFieldParser
 from pypaimon.snapshot.time_travel_util import TimeTravelUtil
 from pypaimon.utils.range import Range
 
@@ -14,6 +13,17 @@ from paimon_video.table.location import storage_errors
 from paimon_video.table.query import Query
 
 _MAX_ROW_RANGES = 10_000
+
+
+def snapshot_of(table: Any, planned: int | None = None) -> Any:
+    """Return the snapshot that the table's options name, or else the planned or latest one."""
+    snapshots = table.snapshot_manager()
+    named = TimeTravelUtil.try_travel_to_snapshot(  # A tag outlives its snapshot's file.
+        table.options.options, table.tag_manager(), snapshots
+    )
+    if named:
+        return named
+    return snapshots.get_snapshot_by_id(planned) if planned else snapshots.get_latest_snapshot()
 
 
 class PinnedScan:
@@ -27,10 +37,9 @@ class PinnedScan:
             self.table = query.table.copy_without_time_travel({"blob-as-descriptor": "true"})
             plan = self._builder(self._columns).new_scan().plan()
             self.snapshot_id: int | None = plan.snapshot_id
-            self.snapshot_token = self._token()
+            self.snapshot = self.snapshot_id and snapshot_of(self.table, self.snapshot_id)
             self._splits = self._narrowed(plan) or plan.splits()
-        schema = PyarrowFieldParser.from_paimon_schema(self.table.fields)
-        self.schema = pa.schema([schema.field(name) for name in columns])
+        self.schema = pa.schema([query.schema.field(name) for name in columns])
 
     @property
     def masked_columns(self) -> set[str]:
@@ -42,15 +51,9 @@ class PinnedScan:
         with storage_errors(self._doing):
             yield from self._read(self._columns, self._splits)
 
-    def _token(self) -> str | None:
-        """Return a name that no other snapshot of any table has."""
-        if self.snapshot_id is None:
-            return None
-        snapshots = self.table.snapshot_manager()
-        snapshot = TimeTravelUtil.try_travel_to_snapshot(  # A tag outlives its snapshot's file.
-            self.table.options.options, self.table.tag_manager(), snapshots
-        )
-        return str((snapshot or snapshots.get_snapshot_by_id(self.snapshot_id)).delta_manifest_list)
+    def to_table(self) -> pa.Table:
+        parts = [pa.Table.from_batches([batch]).cast(self.schema) for batch in self.batches()]
+        return pa.concat_tables(parts or [self.schema.empty_table()])
 
     def _builder(self, columns: list[str]) -> Any:
         builder = self.table.new_read_builder()

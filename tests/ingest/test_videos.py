@@ -10,7 +10,7 @@ from pypaimon.table.row.video_keyframe_index import VideoKeyframeIndex
 from pypaimon.write.table_commit import BatchTableCommit
 
 import paimon_video as pv
-from paimon_video.ingest import writer
+from paimon_video.ingest import commit, writer
 from tests.support import clips, tables
 from tests.support.truth import assert_frames
 
@@ -163,7 +163,7 @@ def test_failure_while_writing_leaves_nothing_and_a_retry_works(
 ):
     if exists:
         tables.imported(tmp_path, A)
-    before, real = files_in(tmp_path), writer._Videos.new_input_stream
+    before, real = files_in(tmp_path), commit._Videos.new_input_stream
 
     def fail_on_b(self, uri):
         if uri == str(B):
@@ -171,7 +171,7 @@ def test_failure_while_writing_leaves_nothing_and_a_retry_works(
         return real(self, uri)
 
     with monkeypatch.context() as patch:
-        patch.setattr(writer._Videos, "new_input_stream", fail_on_b)
+        patch.setattr(commit._Videos, "new_input_stream", fail_on_b)
         with pytest.raises(type(failure)):
             tables.imported(tmp_path, A, B)
     assert files_in(tmp_path) == before

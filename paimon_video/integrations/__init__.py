@@ -1,0 +1,1 @@
+"""Ways into other frameworks. Each needs its framework installed."""

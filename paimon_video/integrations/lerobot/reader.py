@@ -1,0 +1,165 @@
+"""LeRobot's items, from our engine."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lerobot.datasets import video_utils
+from lerobot.datasets.dataset_reader import BaseDatasetReader
+from lerobot.datasets.feature_utils import check_delta_timestamps, get_delta_indices
+from lerobot.datasets.utils import resolve_episode_indices
+
+from paimon_video import checks
+from paimon_video.batch import Batch
+from paimon_video.dataset import ContiguousWindowDataset
+from paimon_video.errors import DataError, report
+from paimon_video.integrations.lerobot.localize import StorageOptions, cache_of, pinned_query
+from paimon_video.options import Decode
+from paimon_video.process import ProcessLocal
+from paimon_video.reader.memory import Recycler
+
+_KEYS = "episode_index", "frame_index"
+
+
+class PaimonReader(BaseDatasetReader):  # type: ignore[misc]
+    def __init__(
+        self,
+        meta: Any,
+        episodes: list[int] | None,
+        delta_timestamps: dict[str, list[float]] | None,
+        image_transforms: Callable[[torch.Tensor], torch.Tensor] | None,
+        tolerance_s: float,
+        return_uint8: bool,
+        depth_output_unit: str,
+        storage_options: StorageOptions = None,
+        **unused: Any,
+    ) -> None:
+        self.set_image_transforms(image_transforms)
+        self._return_uint8, self._depth_unit = return_uint8, depth_output_unit
+        self._dtypes = {name: feature["dtype"] for name, feature in meta.features.items()}
+        self._cameras, self._depths = meta.camera_keys, meta.depth_keys
+        self._depth_videos = video_utils.depth_encoder_configs(meta)
+        self._depth_images = video_utils.image_depth_units(meta)
+        self._tasks = [str(text) for text in meta.tasks.index]
+        self._offsets: dict[str, list[int]] = {}
+        if delta_timestamps is not None:
+            check_delta_timestamps(delta_timestamps, meta.fps, tolerance_s)
+            self._offsets = get_delta_indices(delta_timestamps, meta.fps)
+
+        self.episodes = resolve_episode_indices(episodes, meta.total_episodes)
+        query = pinned_query(Path(meta.root), storage_options)
+        if self.episodes is not None:
+            chosen = ", ".join(str(int(episode)) for episode in self.episodes)
+            query = query.where(f"episode_index IN ({chosen or -1})")
+        columns = [name for name in self._dtypes if name not in _KEYS]
+        checks.known_columns(self._offsets, self._dtypes, "delta_timestamps", "the features")
+        as_stored = {*meta.image_keys, *self._depths}
+        self._windows = ContiguousWindowDataset(
+            query,
+            columns=columns,
+            frame_offsets={name: self._offsets.get(name, [0]) for name in columns},
+            boundary="pad",
+            gaps="split",
+            decode={name: Decode(mode="raw") for name in as_stored},
+            cache=cache_of(storage_options),
+        )
+        self._allocate = ProcessLocal(partial(Recycler, spares=2 * len(self._cameras)))
+        self._spans = self._check_episodes(meta)
+
+    def _check_episodes(self, meta: Any) -> dict[int, range]:
+        """Leave out the episodes that were deleted from the table, and refuse those cut into."""
+        index = self._windows._recipe.decoded.index
+        ends = meta.episodes.with_format("arrow")[:].to_pydict()
+        listed = map(range, ends["dataset_from_index"], ends["dataset_to_index"])
+        spans = dict(zip(ends["episode_index"], listed, strict=True))
+        keys, lengths = index.sequences.keys.to_pylist(), index.sequences.lengths.tolist()
+        broken = {k for k, n in zip(keys, lengths, strict=True) if n != len(spans.get(k, ()))}
+        if broken:
+            raise report(
+                [(f"episode {k}: ", DataError("its rows are not those listed")) for k in broken],
+                f"LeRobot needs whole episodes of {index.name}. Delete these, or pass episodes=.",
+            )
+        present = {key: spans[key] for key in keys}
+        if self.episodes is not None or len(present) < len(spans):
+            self.episodes = [key for key in self.episodes or spans if key in present]
+        return present
+
+    @property
+    def num_frames(self) -> int:
+        return len(self._windows)
+
+    @property
+    def num_episodes(self) -> int:
+        return len(self._spans if self.episodes is None else self.episodes)
+
+    @functools.cached_property
+    def absolute_to_relative_idx(self) -> Mapping[int, int] | None:
+        if self.episodes is None:
+            return None
+        return {index: n for n, index in enumerate(i for s in self._spans.values() for i in s)}
+
+    def get_item(self, idx: int) -> dict[str, Any]:
+        return self.get_items([idx])[0]
+
+    def get_items(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        if not len(indices):
+            return []
+        recipe = self._windows._recipe
+        numbers = np.array([self._windows._checked(index) for index in indices])
+        read = Batch(recipe, numbers, 0, 0, self._allocate.get())
+        for task in read.tasks(recipe.decoded.engine.get(), in_order=False):
+            task()
+        batch = read.result()
+        self._add_keys(batch)
+        fields = {name: self._field(name, batch[name]) for name in self._dtypes}
+        fields |= {f"{name}_is_pad": batch[f"{name}_is_pad"] for name in self._offsets}
+        tasks = batch["task_index"][:, 0].tolist()
+        fields["task"] = [self._tasks[number] for number in tasks]
+        columns = [v.unbind() if isinstance(v, torch.Tensor) else v for v in fields.values()]
+        items = [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
+        for item in items:
+            transforms = self._image_transforms
+            video_utils.apply_rgb_transforms(item, transforms, self._cameras, self._depths)
+            video_utils.convert_image_depth_units(item, self._depth_images, self._depth_unit)
+        return items
+
+    def _add_keys(self, batch: dict[str, Any]) -> None:
+        """Give the keys a time axis, as every other column has."""
+        episodes, frames = (batch[key][:, None] for key in _KEYS)
+        lasts = torch.tensor([[len(self._spans[e]) - 1] for e in episodes[:, 0].tolist()])
+        for key in _KEYS:
+            steps = frames + torch.tensor(self._offsets.get(key, [0]))
+            held = steps.clamp(min=0).minimum(lasts)
+            batch[key] = held if key == "frame_index" else episodes.expand_as(held).clone()
+            batch[f"{key}_is_pad"] = held != steps
+
+    def _field(self, name: str, values: Any) -> Any:
+        """Take `[B, T, ...]` values, and return LeRobot's value for each sample."""
+        dtype, has_time = self._dtypes[name], name in self._offsets
+        if not isinstance(values, torch.Tensor):
+            values = [list(map(_language, w)) for w in values] if dtype == "language" else values
+            return values if has_time else [window[0] for window in values]
+        if dtype == "video":
+            if name in self._depths:
+                config, codes = self._depth_videos[name], values[:, :, :1]
+                # Sample by sample, as LeRobot does: torch's exp may round by position.
+                dequantize = video_utils.dequantize_depth_frames
+                return [dequantize(c, config, self._depth_unit).squeeze(0) for c in codes]
+            return (values if self._return_uint8 else values.float().div_(255)).squeeze(1)
+        if dtype == "image":
+            values = values.float().div_(255) if values.dtype == torch.uint8 else values.float()
+        elif values.dtype != torch.bool:
+            values = values.float() if values.is_floating_point() else values.long()
+        return values if has_time else values[:, 0]
+
+
+def _language(rows: list[dict[str, Any]] | None) -> Any:
+    for row in rows or ():
+        if row["tool_calls"]:
+            row["tool_calls"] = [json.loads(call) for call in row["tool_calls"]]
+    return rows

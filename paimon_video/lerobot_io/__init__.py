@@ -1,0 +1,1 @@
+"""LeRobot's datasets into tables and back, without the lerobot package."""

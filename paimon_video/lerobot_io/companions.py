@@ -1,0 +1,81 @@
+"""Read and write the metadata of a table group as a whole."""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+from pypaimon import Schema
+from pypaimon.multimodal.table import MultimodalTable
+from pypaimon.schema.data_types import PyarrowFieldParser
+from pypaimon.schema.schema_change import SchemaChange
+
+from paimon_video.lerobot_io import receipts
+from paimon_video.lerobot_io.meta import Meta, labels_table
+from paimon_video.table import group
+from paimon_video.table.group import Group
+from paimon_video.table.location import find_table
+
+
+def read_meta(companions: Group) -> Meta:
+    kinds = [kind for kind in ("task", "subtask") if companions.table(f"{kind}s")]
+    labels = {kind: companions.labels(kind) for kind in kinds}
+    return Meta(companions.info, companions.stats, companions.episodes, labels)
+
+
+def _pairs(values: Mapping[str, Any]) -> pa.Table:
+    texts = [json.dumps(v, ensure_ascii=False, separators=(",", ":")) for v in values.values()]
+    return pa.table({"key": pa.array(values, pa.string()), "value": pa.array(texts, pa.string())})
+
+
+def write_meta(
+    frames: MultimodalTable, meta: Meta, rows: int, entries: Sequence[Mapping[str, Any]]
+) -> None:
+    """Commit metadata that holds once the frames table has had `rows` rows."""
+    parts = {f"{kind}s": labels_table(kind, texts) for kind, texts in meta.labels.items()}
+    parts |= {"stats": _pairs(meta.stats), "episodes": meta.episodes, "info": _pairs(meta.info)}
+    catalog, options = frames.catalog, frames.raw_table.table_schema.options
+    is_first = frames.raw_table.snapshot_manager().get_latest_snapshot() is None
+    for part, content in parts.items():
+        if name := options.get(group.option_of(part)):
+            table = _created(catalog, name, content) if is_first else catalog.get_table(name)
+            _overwrite(table, content, rows)
+    change = SchemaChange.set_option(receipts.OPTION, json.dumps(entries))
+    catalog.alter_table(options[group.option_of("info")], [change])
+
+
+def _created(catalog: Any, name: str, content: pa.Table) -> Any:
+    options = {"bucket": "-1"}
+    if pandas := (content.schema.metadata or {}).get(b"pandas"):
+        options[group.PANDAS_OPTION] = pandas.decode()
+    # A column without a value has no type, and Paimon's large strings are plain ones.
+    fields = [f.with_type(pa.string()) if pa.types.is_null(f.type) else f for f in content.schema]
+    schema = Schema.from_pyarrow_schema(pa.schema(fields), options=options)
+    left = find_table(catalog, name)  # By an import that was cut off.
+    if left is not None and left.raw_table.fields != schema.fields:
+        catalog.drop_table(name)
+    catalog.create_table(name, schema, True)
+    return catalog.get_table(name)
+
+
+def _overwrite(table: Any, content: pa.Table, rows: int) -> None:
+    schema = PyarrowFieldParser.from_paimon_schema(table.fields)
+    if "__index_level_0__" in schema.names:  # What older LeRobots call a task's text.
+        content = content.rename_columns([content.column_names[0], "__index_level_0__"])
+    builder = table.new_batch_write_builder().overwrite()
+    with (
+        contextlib.closing(builder.new_write()) as writer,
+        contextlib.closing(builder.new_commit()) as commit,
+    ):
+        writer.write_arrow(content.select(schema.names).cast(schema))
+        commit.commit(writer.prepare_commit(), snapshot_properties={group.ROWS_PROPERTY: str(rows)})
+
+
+def undo_unfinished(frames: MultimodalTable) -> None:
+    """Take back metadata whose frames never came. We pass over it, but pypaimon does not."""
+    companions = Group(frames.raw_table)
+    for table in filter(None, map(companions.table, group.PARTS)):
+        right, latest = companions.snapshot(table), table.snapshot_manager().get_latest_snapshot()
+        if right and right.id != latest.id:
+            table.rollback_to(right.id)

@@ -1,0 +1,219 @@
+"""Import a LeRobot dataset: check all of it, then write the table group."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pypaimon.multimodal.connection import MultimodalConnection
+from pypaimon.multimodal.table import MultimodalTable
+from tqdm.auto import tqdm
+
+from paimon_video.errors import ArgumentError, DataError, PaimonVideoError, report
+from paimon_video.ingest.commit import Part, commit_parts, latest_snapshot, lost_race
+from paimon_video.ingest.lock import commit_lock
+from paimon_video.lerobot_io import companions, receipts
+from paimon_video.lerobot_io import features as feature
+from paimon_video.lerobot_io.extension import Extension
+from paimon_video.lerobot_io.fetch import local_copy
+from paimon_video.lerobot_io.layout import Dataset, read_dataset
+from paimon_video.lerobot_io.meta import Meta
+from paimon_video.lerobot_io.rows import RowReader, image_problems
+from paimon_video.lerobot_io.videos import Placed, place_videos
+from paimon_video.table import group
+from paimon_video.table.location import Location, Options, find_table, resolve, storage_errors
+from paimon_video.table.query import Query
+from paimon_video.table.snapshot import PinnedScan, snapshot_of
+from paimon_video.table.values import to_numpy
+
+logger = logging.getLogger("paimon_video")
+
+
+class _Checked(NamedTuple):
+    dataset: Dataset
+    reader: RowReader
+    videos: list[dict[str, Placed]]  # For each episode.
+    receipts: list[receipts.Receipt]
+
+
+def import_lerobot(
+    root: Location,
+    location: Location,
+    *,
+    options: Options = None,
+    revision: str | None = None,
+    source_options: Options = None,
+    deep: bool = False,
+    allow_extra_frames: bool = False,
+    progress: bool = True,
+) -> MultimodalTable:
+    """Add a v2.0, v2.1 or v3.0 dataset to the table at `location`, which is created if need be.
+
+    Episodes that the table has been given before are not added again.
+
+    Args:
+        root: a folder, a URI, or a Hub repo id such as "lerobot/pusht".
+        revision: the Hub's branch, tag or commit.
+        source_options: credentials for a URI, if they are not those in `options`.
+        deep: decode every frame, rather than those whose bytes look wrong.
+        allow_extra_frames: accept an episode with more video frames than rows.
+    """
+    catalog, name = resolve(location, options)
+    if "$" in name:
+        raise ArgumentError(f"A LeRobot dataset cannot be imported into the branch {name}.")
+    with local_copy(root, revision, source_options or options) as folder:
+        dataset = read_dataset(folder, str(root))
+        table = find_table(catalog, name)
+        if table is not None:
+            _check_fit(table, dataset)
+        checked = _check(dataset, deep, allow_extra_frames, progress)
+        is_new = table is None
+        table = table or _create(catalog, name, dataset.meta)
+        try:
+            _write(table, checked, progress)
+        except BaseException:
+            with contextlib.suppress(Exception):  # A rerun does without this.
+                _clean_up(table, is_new)
+            raise
+    with storage_errors(f"Cannot index {name} for pypaimon's reader; run the import again"):
+        table.raw_table.create_global_index("index", index_type="btree")
+    return table
+
+
+def _check_fit(table: MultimodalTable, dataset: Dataset) -> None:
+    query, info = Query.of(table), dataset.meta.info
+    if not group.is_group(query.table):
+        raise ArgumentError(
+            f"{query.name} exists and is no LeRobot table. Choose another location."
+        )
+    if latest_snapshot(table) is None:
+        given = {field.name: field.type for field in feature.schema_of(info["features"])}
+        is_same = given == {field.name: field.type for field in query.schema}
+        found = [] if is_same else ["an unfinished import left it empty with other columns"]
+    else:
+        own = group.Group(query.table).info
+        found = feature.differences(own["features"], info["features"])
+        if own["fps"] != info["fps"]:
+            found.append(f"fps is {own['fps']} in the table and {info['fps']} in the dataset")
+    if found:
+        raise DataError(f"The dataset cannot be appended to {query.name}: {'; '.join(found)}.")
+
+
+def _check(dataset: Dataset, deep: bool, allow_extra_frames: bool, progress: bool) -> _Checked:
+    info = dataset.meta.info
+    placed = place_videos(
+        dataset, deep=deep, allow_extra_frames=allow_extra_frames, progress=progress
+    )
+    checked = _Checked(dataset, RowReader(dataset), [], [])
+    digest = receipts.Digest(dataset.meta.labels)
+    problems: list[tuple[str, PaimonVideoError]] = []
+    for episode in tqdm(dataset.episodes, "Checking", None, False, disable=not progress):
+        where, videos = f"episode {episode.number}", {}
+        for camera in sorted(episode.videos):
+            if isinstance(outcome := placed[episode.number, camera], Placed):
+                videos[camera] = outcome
+            else:
+                problems.append((f"{where}, {camera}: ", outcome))
+        try:
+            rows = checked.reader.rows(episode)
+        except PaimonVideoError as error:
+            problems.append((f"{where}: ", error))
+            continue
+        bad_images = image_problems(rows, feature.of_kind(info["features"], "image"), deep)
+        problems += [(f"{where}: ", DataError(problem)) for problem in bad_images]
+        checked.videos.append(videos)
+        checked.receipts.append(digest.add(rows, (video.digest for video in videos.values())))
+    frames = sum(episode.length for episode in dataset.episodes)
+    if info.get("total_frames") != frames:
+        counts = f"it counts {info.get('total_frames')} frames, and the episodes have {frames}"
+        problems.append(("meta/info.json: ", DataError(counts)))
+    if problems:
+        raise report(problems, "The dataset has these faults, so nothing was imported.")
+    return checked
+
+
+def _create(catalog: Any, name: str, meta: Meta) -> MultimodalTable:
+    parts = [part for part in group.PARTS if part != "subtasks" or "subtask" in meta.labels]
+    options = {group.option_of(part): f"{name}__{part}" for part in parts}
+    taken = [other for other in options.values() if find_table(catalog, other)]
+    if taken and find_table(catalog, name) is None:
+        raise ArgumentError(
+            f"{name} needs the names {taken}. Drop those tables, or choose another."
+        )
+    if videos := feature.of_kind(meta.info["features"], "video"):
+        options["video-frame-field"] = ",".join(videos)
+    with storage_errors(f"Cannot create {name}"):
+        return MultimodalConnection(catalog).create_table(
+            name, schema=feature.schema_of(meta.info["features"]), options=options
+        )
+
+
+def _write(table: MultimodalTable, checked: _Checked, progress: bool) -> None:
+    dataset, query, doing = checked.dataset, Query.of(table), f"Cannot import into {table.name}"
+    with storage_errors(doing):
+        snapshot = snapshot_of(query.table)
+        rows_before, base, entries = group.rows_of(snapshot), None, []
+        if snapshot is not None:
+            base = companions.read_meta(before := group.Group(query.table, snapshot))
+            entries = receipts.load(before.table("info").table_schema.options, rows_before)
+            entries = entries or [receipts.entry(_receipt_of(query, base), rows_before)]
+    skipped = receipts.episodes_known(entries, checked.receipts)
+    if skipped:
+        logger.warning("%s was given %d of these episodes before.", table.name, skipped)
+    if skipped == len(dataset.episodes):
+        with storage_errors(doing):
+            _clean_up(table, is_new=False)
+        return
+    extension = Extension(dataset, base, skipped)
+    new = list(zip(dataset.episodes, checked.videos, strict=True))[skipped:]
+
+    def parts() -> Iterator[Part]:
+        for episode, videos in tqdm(new, "Writing", None, False, disable=not progress):
+            rows = extension.renumbered(checked.reader.rows(episode))
+            yield Part(_with_videos(rows, videos, query.schema), [v.file for v in videos.values()])
+
+    def column(name: str) -> list[Any]:
+        batches = PinnedScan(query, [name]).batches() if base else ()
+        return [to_numpy(batch.column(0)) for batch in batches]
+
+    def write_companions() -> None:
+        if group.rows_of(snapshot_of(query.table)) != rows_before:
+            raise lost_race(table)
+        rows = rows_before + sum(episode.length for episode, _ in new)
+        entry = receipts.entry(checked.receipts[-1], rows)
+        companions.write_meta(table, extension.meta(column), rows, [*entries, entry])
+
+    commit_parts(table, parts(), write_companions)
+
+
+def _with_videos(rows: pa.Table, videos: dict[str, Placed], schema: pa.Schema) -> pa.Table:
+    columns = dict(zip(rows.column_names, rows.columns, strict=True))
+    for camera, (file, first, *_) in videos.items():
+        columns[camera] = pa.array(file.cells(range(first, first + len(rows))))
+    arrays = [columns.get(field.name, pa.nulls(len(rows))).cast(field.type) for field in schema]
+    return pa.Table.from_arrays(arrays, schema=schema).combine_chunks()
+
+
+def _receipt_of(query: Query, meta: Meta) -> receipts.Receipt:
+    """Work out the receipt of a table that pypaimon imported, from its values alone."""
+    features = meta.info["features"]
+    names = [name for name in features if features[name]["dtype"] not in ("image", "video")]
+    rows = PinnedScan(query, names).to_table().sort_by("index")
+    digest, receipt = receipts.Digest(meta.labels), receipts.Receipt(0, "", None)
+    _, firsts, lengths = np.unique(rows["episode_index"], return_index=True, return_counts=True)
+    for first, length in zip(firsts.tolist(), lengths.tolist(), strict=True):
+        receipt = digest.add(rows.slice(first, length))
+    return receipt._replace(media=None)
+
+
+def _clean_up(table: MultimodalTable, is_new: bool) -> None:
+    with commit_lock(table.raw_table):
+        if latest_snapshot(table) is not None:
+            companions.undo_unfinished(table)
+        elif is_new:
+            options = table.raw_table.table_schema.options
+            names = [options.get(group.option_of(part)) for part in group.PARTS]
+            for name in (*filter(None, names), table.identifier):
+                table.catalog.drop_table(name, ignore_if_not_exists=True)

@@ -1,0 +1,77 @@
+"""A v3.0 dataset's meta/ folder, and the statistics in it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+FILES_PER_CHUNK = 1000
+V3_LAYOUT: dict[str, Any] = {
+    "codebase_version": "v3.0",
+    "chunks_size": FILES_PER_CHUNK,
+    "data_files_size_in_mb": 100,
+    "video_files_size_in_mb": 200,
+    "data_path": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
+    "video_path": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+}
+
+Figures = dict[str, Any]  # One feature's statistics, as lists.
+
+
+class Meta(NamedTuple):
+    info: dict[str, Any]
+    stats: dict[str, Figures]
+    episodes: pa.Table
+    labels: dict[str, dict[int, str]]  # The texts of "task", and of "subtask" if there are any.
+
+    def write(self, root: Path) -> None:
+        folder = root / "meta"
+        (folder / "episodes/chunk-000").mkdir(parents=True)
+        pq.write_table(self.episodes, folder / "episodes/chunk-000/file-000.parquet")
+        for kind, texts in self.labels.items():
+            pq.write_table(labels_table(kind, texts), folder / f"{kind}s.parquet")
+        for name, value in (("stats", self.stats), ("info", self.info)):
+            if value:
+                (folder / f"{name}.json").write_text(json.dumps(value, indent=4))
+
+
+def labels_table(kind: str, texts: Mapping[int, str]) -> pa.Table:
+    index = pd.Index(list(texts.values()), name=kind, dtype=object)
+    return pa.Table.from_pandas(pd.DataFrame({f"{kind}_index": list(texts)}, index))
+
+
+def with_totals(info: Mapping[str, Any], episodes: int, frames: int, tasks: int) -> dict[str, Any]:
+    totals = {"total_episodes": episodes, "total_frames": frames, "total_tasks": tasks}
+    return {**info, **totals, "splits": {"train": f"0:{episodes}"}}
+
+
+def as_lists(stats: Mapping[str, Any]) -> Figures:
+    return {name: np.asarray(value).tolist() for name, value in stats.items()}
+
+
+def stats_columns(stats: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Return an episode's statistics as the columns of its row."""
+    return {
+        f"stats/{feature}/{name}": value
+        for feature, figures in stats.items()
+        for name, value in as_lists(figures).items()
+    }
+
+
+def merge(parts: Sequence[Figures], weights: Sequence[int]) -> Figures:
+    """Combine the statistics of several sets of rows. Quantiles can only be averaged."""
+    shared = [name for name in parts[0] if all(part.get(name) is not None for part in parts)]
+    each = {name: np.array([part[name] for part in parts], float) for name in shared}
+    merged = {name: np.average(values, 0, weights) for name, values in each.items()}
+    merged |= {name: getattr(each[name], name)(0) for name in ("min", "max") if name in each}
+    if "count" in each:
+        merged["count"] = each["count"].sum(0).astype(int)
+    if "std" in each and "mean" in each:
+        spreads = each["std"] ** 2 + (each["mean"] - merged["mean"]) ** 2
+        merged["std"] = np.sqrt(np.average(spreads, 0, weights))
+    return as_lists(merged)

@@ -1,0 +1,62 @@
+"""Copy a stretch of a video into an MP4 of its own, packet for packet."""
+
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+
+from paimon_video.decode.videos import Video
+from paimon_video.errors import DecodeError
+from paimon_video.media.codec import Extras, make_packet
+from paimon_video.media.fetch import read_packets
+from paimon_video.media.source import open_stream
+
+
+def remux(video: Video, frames: range, fps: float, path: Path) -> int:
+    """Write the fewest packets that hold `frames`, at `fps`. Return where `frames` begin in it."""
+    table, packets = video.table, video.table.packets
+    if frames.start < 0 or frames.stop > len(table):
+        raise DecodeError(f"its video has only {len(table)} frames")
+    if any(packets.orientation) or packets.side_data or table.unreadable:
+        raise DecodeError("its video is rotated, changes its set-up or is damaged")
+    start, stop = _closed_range(video, frames)
+    shown = table.packet_frames[start:stop].astype(np.int64)
+    first = int(shown.min())
+    if first < 0:
+        raise DecodeError("its video has packets that show no picture")
+    shown -= first
+    delay = int((np.arange(len(shown)) - shown).max())
+    rate, keys = Fraction(fps).limit_denominator(1001), set(table.starts[0].tolist())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with open_stream(video.source.buffered()) as (_, model), av.open(path, "w", "mp4") as out:
+            stream = out.add_stream_from_template(model, opaque=True)
+            stream.time_base = 1 / rate
+            for n, data in enumerate(read_packets(video.source, packets, start, stop)):
+                packet = make_packet(data, shown.item(n), Extras(start + n in keys))
+                packet.dts, packet.duration = n - delay, 1
+                packet.stream, packet.time_base = stream, 1 / rate
+                out.mux(packet)
+    except OSError:
+        raise
+    except (av.FFmpegError, ValueError) as error:
+        raise DecodeError(f"an MP4 file cannot hold its video ({error})") from error
+    return frames.start - first
+
+
+def _closed_range(video: Video, frames: range) -> tuple[int, int]:
+    """Return packets around `frames` that decode alone, and whose frames leave no hole."""
+    table = video.table
+    shown = table.packet_frames.astype(np.int64)
+    before = np.maximum.accumulate(np.r_[-1, shown])
+    after = np.minimum.accumulate(np.r_[np.where(shown < 0, len(table), shown), len(table)][::-1])
+    is_cut = before < after[::-1]
+    start, _ = table.start_of(frames.start)
+    while start:
+        (data,) = read_packets(video.source, table.packets, start, start + 1)
+        if is_cut[start] and (table.surveyed or not table.bitstream.is_false_start(data)):
+            break
+        starts = table.starts[0]
+        start = int(starts[starts < start].max(initial=0))
+    return start, int(np.flatnonzero(is_cut & (before >= frames[-1]))[0])

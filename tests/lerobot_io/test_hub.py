@@ -1,0 +1,70 @@
+"""Hub repo ids, against a stand-in for the Hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support import robots
+
+COMMIT = "a" * 40
+FILES = {
+    str(p.relative_to(robots.V30)): p.read_bytes() for p in robots.V30.rglob("*") if p.is_file()
+}
+PROGRAM = """
+import paimon_video as pv
+pv.import_lerobot("made/up", "default.db/robot")
+try:
+    pv.import_lerobot("not/there", "default.db/other")
+except FileNotFoundError as error:
+    print(error)
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        body = FILES.get(path.partition(f"/resolve/{COMMIT}/")[2])
+        if path.startswith("/api/datasets/made/up/tree"):
+            entries = [
+                {
+                    "type": "file",
+                    "path": name,
+                    "size": len(data),
+                    "oid": hashlib.sha1(data).hexdigest(),
+                }
+                for name, data in FILES.items()
+            ]
+            body = json.dumps(entries).encode()
+        elif path.startswith("/api/datasets/made/up"):
+            siblings = [{"rfilename": name} for name in FILES]
+            body = json.dumps({"id": "made/up", "sha": COMMIT, "siblings": siblings}).encode()
+        self.send_response(200 if body else 404)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", f'"{hashlib.sha1(body or b"").hexdigest()}"')
+        self.send_header("Content-Length", str(len(body or b"")))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body or b"")
+
+    do_HEAD = do_GET
+
+
+def test_repo_id(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        environment = os.environ | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "NO_PROXY": "127.0.0.1",
+        }
+        line = [sys.executable, "-c", PROGRAM]
+        result = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        server.shutdown()
+    assert "There is no folder not/there" in result.stdout, result.stderr
+    robots.assert_holds(tmp_path / "default.db/robot", robots.truth(robots.V30))

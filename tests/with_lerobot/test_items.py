@@ -1,0 +1,130 @@
+"""Items equal those of LeRobot's own reader."""
+
+import pickle
+
+import pytest
+import torch
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+from pypaimon import multimodal
+from pypaimon.multimodal.lerobot import PaimonLeRobotDataset
+
+import paimon_video as pv
+import paimon_video.integrations.lerobot
+from tests.support import clips, robots, tables
+from tests.support.robots import ALL_KINDS, TOP, V21, V30, WRIST
+from tests.support.truth import assert_frames
+
+WINDOWS = {TOP: [-2 / 30, 0], WRIST: [0], "action": [n / 30 for n in range(9)], "next.done": [0]}
+OTHER_WINDOWS = {
+    "observation.images.depth": [-1 / 30, 0],
+    "observation.images.depth_m": [0],
+    "observation.images.still": [0, 1 / 30],
+    "grid": [0.1],
+    "frame_index": [-0.1, 0.1],
+}
+PUBLIC = sorted((clips.SHARED / "lerobot").glob("v3_*"))
+
+
+def plugged(table, **arguments):
+    return LeRobotDataset("made/up", root=f"file://{table.raw_table.table_path}", **arguments)
+
+
+def assert_same(ours, theirs):
+    assert len(ours) == len(theirs)
+    items = ours.__getitems__(list(range(len(ours))))
+    for number, item in [*enumerate(items), (-1 % len(ours), ours[-1])]:
+        wanted = theirs[number]
+        assert item.keys() == wanted.keys()
+        for key, value in wanted.items():
+            if isinstance(value, torch.Tensor):
+                assert (item[key].dtype, item[key].shape) == (value.dtype, value.shape), key
+                assert torch.equal(item[key], value), key
+            else:
+                assert item[key] == value, key
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    return robots.imported(tmp_path_factory.mktemp("all"), ALL_KINDS)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"delta_timestamps": WINDOWS, "return_uint8": True},
+        {"delta_timestamps": OTHER_WINDOWS, "depth_output_unit": "m"},
+        {"delta_timestamps": WINDOWS, "episodes": [2, 0], "image_transforms": torch.neg},
+    ],
+)
+def test_every_kind_of_feature(table, arguments):
+    ours, theirs = plugged(table, **arguments), LeRobotDataset("made/up", ALL_KINDS, **arguments)
+    assert_same(pickle.loads(pickle.dumps(ours)), theirs)
+    for name in ("episodes", "num_episodes", "absolute_to_relative_idx", "features", "fps"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    assert str(ours.meta.stats) == str(theirs.meta.stats)
+
+
+@pytest.mark.parametrize("root", [ALL_KINDS, *PUBLIC], ids=lambda root: root.name)
+def test_import_then_export(tmp_path, root):
+    table, theirs = robots.imported(tmp_path, root), LeRobotDataset("made/up", root)
+    assert_same(plugged(table), theirs)
+    out = pv.export_lerobot(table, tmp_path / "out")
+    assert_same(LeRobotDataset("made/up", out), theirs)
+
+
+@pytest.mark.parametrize("backend", ["torchcodec", "pyav"])
+def test_lerobot_reads_the_export_of_other_videos(tmp_path, backend):
+    path = clips.clip("h264_bpyramid.mp4")
+    episode = pv.Episode({TOP: path}, {"task": ["look"] * 20}, first_frame=17)
+    out = pv.export_lerobot(tables.imported(tmp_path, episode), tmp_path / "out")
+    dataset = LeRobotDataset("made/up", out, return_uint8=True, video_backend=backend)
+    assert_frames([dataset[n][TOP] for n in range(20)], path, range(17, 37))
+
+
+def test_tags_deletes_and_the_cache(tmp_path):
+    table = robots.imported(tmp_path, V30)
+    table.raw_table.create_tag("first")
+    robots.imported(tmp_path, V21)
+    cache = {"frame_cache": str(tmp_path / "cache"), "frame_cache_bytes": "1e8"}
+    for _ in range(2):
+        tagged = plugged(table, revision="first", storage_options=cache)
+        assert_same(tagged, LeRobotDataset("made/up", V30))
+    assert tagged.meta.total_episodes == 3 and list(tmp_path.rglob("*.frames"))
+    assert plugged(table)[53]["task"] == "push"
+    table.delete("episode_index IN (1, 3, 4, 5)")
+    curated = plugged(table)
+    assert curated.episodes == [0, 2]
+    assert_same(curated, LeRobotDataset("made/up", V30, episodes=[0, 2]))
+    table.delete("index = 3")
+    with pytest.raises(pv.PaimonVideoError, match="episode 0"):
+        plugged(table)
+    with pytest.raises(pv.PaimonVideoError, match=r"no tag.*first"):
+        plugged(table, revision="frist")
+
+
+def test_pypaimon_reads_ours(tmp_path):
+    table = robots.imported(tmp_path, V21)
+    pv.pin(table, "first")
+    robots.imported(tmp_path, V30)
+    for tag, rows in (("first", robots.truth(V21)), (None, robots.truth(V21) + robots.truth(V30))):
+        dataset = PaimonLeRobotDataset(table, tag_name=tag, return_uint8=True)
+        assert len(dataset) == len(rows)
+        for item, row in zip(dataset.__getitems__(range(len(rows))), rows, strict=True):
+            assert (item["task"], item["action"].tolist()) == (row["task"], row["action"])
+            assert_frames([item[TOP]], row[TOP][0], [row[TOP][1]])
+
+
+def test_we_read_and_extend_pypaimons(tmp_path):
+    connection = multimodal.connect(options={"warehouse": str(tmp_path / "theirs")})
+    connection.load_from_lerobot("robot", V30.as_uri())
+    robots.imported(tmp_path / "ours", V30)
+    for suffix in ("", "__info", "__stats", "__episodes", "__tasks"):
+        ours, theirs = (
+            pv.open_table(tmp_path / f"{whose}/default.db/robot{suffix}").raw_table
+            for whose in ("ours", "theirs")
+        )
+        assert ours.fields == theirs.fields
+    assert_same(plugged(connection.get_table("robot")), LeRobotDataset("made/up", V30))
+    table = robots.imported(tmp_path / "theirs", V30, V21, V30)
+    robots.assert_holds(table, robots.truth(V30) + robots.truth(V21))
