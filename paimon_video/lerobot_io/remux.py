@@ -52,10 +52,11 @@ def _closed_range(video: Video, frames: range) -> tuple[int, int]:
     before = np.maximum.accumulate(np.r_[-1, shown])
     after = np.minimum.accumulate(np.r_[np.where(shown < 0, len(table), shown), len(table)][::-1])
     is_cut = before < after[::-1]
+    is_closed = is_cut[:-1] & (shown == after[:0:-1])  # No leading picture refers back.
     start, _ = table.start_of(frames.start)
     while start:
         (data,) = read_packets(video.source, table.packets, start, start + 1)
-        if is_cut[start] and (table.surveyed or not table.bitstream.is_false_start(data)):
+        if is_closed[start] and (table.surveyed or not table.bitstream.is_false_start(data)):
             break
         starts = table.starts[0]
         start = int(starts[starts < start].max(initial=0))

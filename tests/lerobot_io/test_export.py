@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import paimon_video as pv
+from paimon_video.decode.videos import Video
+from paimon_video.ingest.files import opened_video
 from paimon_video.lerobot_io import dataset_writer
+from paimon_video.lerobot_io.remux import remux
 from tests.support import clips, robots, tables
 from tests.support.robots import ALL_KINDS, TOP, V21, V30, truth
 from tests.support.truth import plain_decode
@@ -36,9 +39,7 @@ def test_an_export_is_the_dataset_that_was_imported(tmp_path):
     robots.assert_holds(robots.imported(tmp_path, root), truth(ALL_KINDS))  # So nothing is added.
 
 
-@pytest.mark.parametrize(
-    "name", ["h264_bpyramid.mp4", "h264_open_gop.mp4", "av1_gop2.mp4", "h264.mkv", "h264.ts"]
-)
+@pytest.mark.parametrize("name", ["h264_open_gop.mp4", "av1_gop2.mp4"])
 def test_a_table_that_is_not_from_lerobot(tmp_path, name):
     path = clips.clip(name)
     spans = [range(17, 30), range(30, 33), range(5, 9)]
@@ -59,3 +60,17 @@ def test_what_cannot_be_exported_leaves_nothing(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="Cannot write"):
         pv.export_lerobot(table, out)
     assert not list(out.parent.iterdir())
+
+
+@pytest.mark.parametrize("path", clips.made(), ids=lambda path: path.name)
+def test_a_stretch_of_any_video_is_copied_exactly_or_refused(tmp_path, path):
+    whole = plain_decode(path)
+    frames = range(len(whole) // 3, len(whole) // 2 + 1)
+    with opened_video(str(path)) as (_, source, table):
+        try:
+            first = remux(Video(source, table), frames, 30, tmp_path / "out.mp4")
+        except pv.PaimonVideoError:
+            assert not path.name.startswith(("av1", "h264.", "h264_open", "hevc_open", "vp9"))
+            return
+    copied = plain_decode(tmp_path / "out.mp4")[first : first + len(frames)]
+    assert all(np.array_equal(a, whole[n]) for a, n in zip(copied, frames, strict=True))
