@@ -23,9 +23,7 @@ def run(name: str) -> None:
 
 def main(names: list[str]) -> None:
     if unknown := set(names) - {*NAMES, *ON_REQUEST}:
-        sys.exit(
-            f"Unknown benchmarks {sorted(unknown)}. There are: {', '.join(NAMES + ON_REQUEST)}."
-        )
+        sys.exit(f"Unknown benchmarks {sorted(unknown)}. There are {NAMES + ON_REQUEST}.")
     packages = ("pypaimon", "av", "torch", "torchcodec", "decord", "lerobot", "lancedb")
     found = (each for name in packages for each in metadata.distributions(name=name))
     print(", ".join(f"{each.name} {each.version}" for each in found), flush=True)

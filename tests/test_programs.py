@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 from tfrecord.writer import TFRecordWriter
 
-from tests.support import clips, images, tables
+from tests.support import clips, images, robots, tables
 
 ROOT = Path(__file__).parents[1]
 A, B = clips.clip("h264_bpyramid.mp4"), clips.clip("av1_gop2.mp4")
@@ -49,13 +49,15 @@ def test_code_of_the_readme_and_the_docs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(A, "a.mp4")
     shutil.copy(B, "b.mp4")
+    shutil.copytree(robots.V30, "my_dataset")
     names = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
         exec(code, names)
     assert names["batch"]["video"].shape[1:] == (16, 3, 224, 224)
     for page in sorted((ROOT / "docs").glob("*.md")):
         for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-            exec(code, names)
+            if "from lerobot" not in code:  # tests/with_lerobot runs that.
+                exec(code, names)
     assert names["views"]["video"].shape == (2, 3, 64, 96)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support import clips, tables
-from tests.support.needs import need
+from tests.support.needs import HAS_OLD_PYAV, need
 from tests.support.truth import assert_frames, decoded_frames, plain_decode
 
 ABSENT = pytest.param(None, marks=pytest.mark.skip(reason="../shared/videos/public is absent"))
@@ -59,6 +59,13 @@ def test_video_that_pypaimon_added(path, tmp_path):
     dataset = tables.single_frames(tables.added_by_pypaimon(tmp_path, (path, count)))
     for numbers in ([count - 1], [count // 2], range(count)):
         assert_frames(read(dataset, numbers), path, numbers)
+
+
+@pytest.mark.skipif(not HAS_OLD_PYAV, reason="needs PyAV 15, as LeRobot pins it")
+@pytest.mark.parametrize("name", clips.NEED_SIDE_DATA)
+def test_what_old_pyav_cannot_decode_is_refused(name, tmp_path):
+    with pytest.raises(ValueError, match="use a newer PyAV"):
+        tables.imported(tmp_path, clips.clip(name))
 
 
 def test_timestamps(path, ours):

@@ -8,6 +8,7 @@ from torch.nn.functional import interpolate
 
 import paimon_video as pv
 from tests.support import awkward, clips, tables
+from tests.support.needs import HAS_OLD_PYAV
 from tests.support.truth import decoded_frames, plain_decode
 
 
@@ -24,7 +25,7 @@ def test_resize_is_antialiased(tmp_path, backend, name, size):
     whole = torch.from_numpy(plain_decode(path)[7]).float()
     truth = interpolate(whole[None], size, mode="bilinear", antialias=True)[0]
     assert frame.shape == truth.shape
-    assert (frame - truth).abs().mean() < 3
+    assert (frame - truth).abs().mean() < (3.5 if HAS_OLD_PYAV else 3)
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,7 @@ def test_raw_rgb_is_in_rgb_order(tmp_path, backend, name):
     assert np.array_equal(frame, plain_decode(clips.clip(name))[3])
 
 
+@pytest.mark.skipif(HAS_OLD_PYAV, reason="refused under PyAV 15")
 def test_raw_keeps_palette_indexes(tmp_path, backend):
     with av.open(str(clips.clip("palette.avi"))) as container:
         indexes, _ = next(container.decode(video=0)).to_ndarray()

@@ -11,6 +11,7 @@ from tests.support import awkward, more_clips
 from tests.support.needs import HAS_OLD_PYAV
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
+NEED_SIDE_DATA = "palette.avi", "two_sample_descriptions.mp4"  # PyAV 15 has no access to it.
 
 
 @functools.cache
@@ -34,7 +35,8 @@ def clip(name):
 
 
 def made():
-    return sorted(folder().iterdir())
+    refused = NEED_SIDE_DATA if HAS_OLD_PYAV else ()
+    return sorted(path for path in folder().iterdir() if path.name not in refused)
 
 
 def public():

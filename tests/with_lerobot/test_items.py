@@ -1,6 +1,8 @@
 """Items equal those of LeRobot's own reader."""
 
 import pickle
+import re
+import shutil
 
 import pytest
 import torch
@@ -74,7 +76,7 @@ def test_import_then_export(tmp_path, root):
 
 
 @pytest.mark.parametrize("backend", ["torchcodec", "pyav"])
-def test_lerobot_reads_the_export_of_other_videos(tmp_path, backend):
+def test_lerobot_reads_exports_of_other_videos(tmp_path, backend):
     path = clips.clip("h264_bpyramid.mp4")
     episode = pv.Episode({TOP: path}, {"task": ["look"] * 20}, first_frame=17)
     out = pv.export_lerobot(tables.imported(tmp_path, episode), tmp_path / "out")
@@ -128,3 +130,13 @@ def test_we_read_and_extend_pypaimons(tmp_path):
     assert_same(plugged(connection.get_table("robot")), LeRobotDataset("made/up", V30))
     table = robots.imported(tmp_path / "theirs", V30, V21, V30)
     robots.assert_holds(table, robots.truth(V30) + robots.truth(V21))
+
+
+def test_code_of_the_docs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(V30, "my_dataset")
+    names, page = {}, (robots.DATA.parents[1] / "docs/lerobot.md").read_text()
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code, names)
+    assert names["items"][26]["task"] == "pick"
+    assert len(LeRobotDataset("made/up", "curated")) == 20

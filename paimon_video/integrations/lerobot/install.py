@@ -5,7 +5,7 @@ from importlib import metadata
 
 from paimon_video.errors import InstallError
 
-COMMAND = 'uv pip install --override <(echo "pyarrow>=21") . "lerobot[training]>=0.7,<0.8"'
+COMMAND = 'uv pip install --override <(echo "pyarrow>=21") -e . "lerobot[training]>=0.7,<0.8"'
 
 _LEAST = {"lerobot": (0, 7), "datasets": (4, 0), "pyarrow": (21, 0)}
 
