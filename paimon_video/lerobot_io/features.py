@@ -61,7 +61,7 @@ def array_type(dtype: str, shape: tuple[int, ...]) -> pa.DataType:
 
 
 def _type_of(name: str, feature: Feature) -> pa.DataType:
-    dtype, shape = feature["dtype"], shape_of(feature)
+    dtype, shape = str(feature["dtype"]), shape_of(feature)
     if dtype in ("image", "video"):
         return pa.large_binary()
     if dtype == "language":
