@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from paimon_video.stats import compute_stats as compute_stats
     from paimon_video.table.location import open_table as open_table
     from paimon_video.table.tags import pin as pin
+    from paimon_video.transcoding.table import transcode as transcode
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
@@ -41,6 +42,7 @@ _HOMES = {
     "import_videos": "ingest.videos",
     "open_table": "table.location",
     "pin": "table.tags",
+    "transcode": "transcoding.table",
 }
 
 __all__ = ["PaimonVideoError"]

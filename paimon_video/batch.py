@@ -19,6 +19,7 @@ from paimon_video.reader.memory import Allocate
 from paimon_video.reader.request import FrameRequest, Holders, Padding, Task
 from paimon_video.reader.sink import Form
 from paimon_video.reader.values import read_values
+from paimon_video.reader.workers import run_now
 from paimon_video.table.values import is_numeric, to_numpy
 
 
@@ -84,6 +85,13 @@ class Batch:
             span = max(shape.offsets[name]) - min(shape.offsets[name]) + 1
             after = Next(True, max(span - shape.stride, 0)) if in_order else Next()
             yield from request.tasks(engine, after, pieces, tracks)
+
+    def read(self, in_order: bool = False) -> Any:
+        """Do it all now."""
+        decoded = self._recipe.decoded
+        engine = decoded.engine.get()
+        run_now(lambda n: self.tasks(engine, in_order=in_order, pieces=n), decoded.index.is_remote)
+        return self.result()
 
     def result(self) -> Any:
         recipe = self._recipe

@@ -63,14 +63,16 @@ def one_of(value: T, name: str, choices: tuple[object, ...]) -> T:
     return value
 
 
-def known_columns(names: Iterable[Any], known: Collection[str], argument: str, owner: str) -> None:
+def known_columns(
+    names: Iterable[Any], known: Collection[str], argument: str, owner: str, hint: str = ""
+) -> None:
     """Refuse the first of `names` that is not in `known`, and suggest the closest one."""
     for name in names:
         if not isinstance(name, str) or not name:
             raise ArgumentTypeError(f"{argument} takes column names, not {name!r}.")
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
-            hint = f" Did you mean {close[0]!r}?" if close else ""
+            hint = f" Did you mean {close[0]!r}?" if close else hint
             raise ArgumentError(
                 f"{argument} names the column {name!r}, which is not in {owner} "
                 f"({', '.join(known)}).{hint}"

@@ -23,6 +23,7 @@ from paimon_video.reader.values import BLOB_PARALLELISM
 from paimon_video.table.frames import FrameIndex
 from paimon_video.table.group import Group, is_group
 from paimon_video.table.location import Options
+from paimon_video.table.paths import AllowedPaths
 from paimon_video.table.query import Query, Source
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, DecodeArgument, select
 
@@ -57,11 +58,13 @@ class ContiguousWindowDataset(Dataset[Any]):
         output: a list for each column, or one `[T, ...]` tensor.
         frame_metadata: add `<column>_frame_index` and `<column>_pts_seconds`.
         gaps: "split" makes each unbroken run of `order_key` a sequence of its own.
-        expand: a column that holds an array of images. Each row becomes an episode.
+        expand: a column with a whole video, its path or an array of images in each row.
+            Each row becomes an episode.
         augment: a random crop and flip, normalization and layout.
         cache: keeps decoded frames on local disk.
         on_error: "mask" gives zeros and `<column>_is_bad` for a frame that does not decode.
         task: add the text of the anchor's task, on a table that was imported from LeRobot.
+        allowed_paths: the folders and URIs, besides the table's own, that its rows may name.
         options: the catalog's options, if `source` is a location.
         decoder_memory: bytes of idle decoders that each process keeps.
         max_open_files: files that each process keeps open.
@@ -97,6 +100,7 @@ class ContiguousWindowDataset(Dataset[Any]):
         cache: FrameCache | None = None,
         on_error: Literal["raise", "mask"] = "raise",
         task: bool = False,
+        allowed_paths: AllowedPaths = None,
         options: Options = None,
         decoder_memory: int = DECODER_MEMORY,
         max_open_files: int = MAX_OPEN_FILES,
@@ -106,7 +110,7 @@ class ContiguousWindowDataset(Dataset[Any]):
             raise ArgumentTypeError("Give the table or query to read once, as the first argument.")
         scan = Query.of(query if source is None else source, options)
         self.group_key, self.order_key = group_key, order_key
-        selection = select(scan, columns, group_key, order_key, decode, expand)
+        selection = select(scan, columns, group_key, order_key, decode, expand, allowed_paths)
         self.columns = selection.columns
         if delta_timestamps is not None and fps is None and is_group(scan.table):
             fps = Group(scan.table).info["fps"]
@@ -193,10 +197,7 @@ class ContiguousWindowDataset(Dataset[Any]):
         in_order = numbers == list(range(self._next_index, self._next_index + len(numbers)))
         self._next_index = numbers[-1] + 1
         seed, epoch = getattr(indices[0], "seed_and_epoch", (0, self._epoch))
-        batch = Batch(self._recipe, np.array(numbers), seed, epoch)
-        for task in batch.tasks(self._recipe.decoded.engine.get(), in_order=in_order):
-            task()
-        samples: list[Any] = batch.result()
+        samples: list[Any] = Batch(self._recipe, np.array(numbers), seed, epoch).read(in_order)
         return samples
 
     def __repr__(self) -> str:

@@ -1,12 +1,19 @@
 """Our errors. Each is also the built-in that a caller would expect."""
 
+import re
 from collections.abc import Sequence
 
 _PROBLEMS_SHOWN = 50
+_SECRETS = re.compile(
+    r"(://)[^/\s]+(?=@)|(://[^\s?]+\?)[^\s'\"]+"
+)  # A URI's password or signature.
 
 
 class PaimonVideoError(Exception):
     """Base of every error that this library raises."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(_SECRETS.sub(r"\1\2...", message))
 
 
 class ArgumentError(PaimonVideoError, ValueError):
@@ -35,6 +42,10 @@ class StorageError(PaimonVideoError, OSError):
 
 class NotFoundError(StorageError, FileNotFoundError):
     """A file or table does not exist."""
+
+
+class ForbiddenError(StorageError, PermissionError):
+    """A table names a file that the user has not allowed."""
 
 
 class BackendError(PaimonVideoError, RuntimeError):

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -17,9 +18,10 @@ from paimon_video.reader.columns import DECODER_MEMORY, MAX_OPEN_FILES, DecodedC
 from paimon_video.reader.memory import Allocate, Recycler
 from paimon_video.reader.request import FrameRequest, Task
 from paimon_video.reader.values import read_values
-from paimon_video.reader.workers import Workers, thread_count
+from paimon_video.reader.workers import Workers, run_now, thread_count
 from paimon_video.table.cells import Int64s
 from paimon_video.table.location import Options
+from paimon_video.table.paths import AllowedPaths
 from paimon_video.table.query import Query, Source
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, DecodeArgument, select
 
@@ -62,8 +64,7 @@ class _Rows:
 
 def read_rows(decoded: DecodedColumns, columns: list[str], positions: Int64s) -> dict[str, Any]:
     rows = _Rows(decoded, columns, positions)
-    for task in rows.tasks(decoded.engine.get(), Next()):
-        task()
+    run_now(partial(rows.tasks, decoded.engine.get(), Next()), decoded.index.is_remote)
     return rows.result()
 
 
@@ -84,11 +85,13 @@ class FrameReader:
         cache: FrameCache | None = None,
         on_error: Literal["raise", "mask"] = "raise",
         columns: Columns = None,
+        allowed_paths: AllowedPaths = None,
         options: Options = None,
         decoder_memory: int = DECODER_MEMORY,
         max_open_files: int = MAX_OPEN_FILES,
     ) -> None:
-        selection = select(Query.of(source, options), columns, group_key, order_key, decode, expand)
+        query = Query.of(source, options)
+        selection = select(query, columns, group_key, order_key, decode, expand, allowed_paths)
         self._decoded = DecodedColumns(
             selection, "split", on_error, cache, decoder_memory, max_open_files
         )
@@ -152,13 +155,13 @@ class FrameReader:
         engine = Engine(self._decoded.videos.get(), sys.maxsize)
         allocate = Recycler(spares=len(self._decoded.options))
         steps = self._steps(episodes, times)
-        with Workers(threads) as workers:
+        with Workers(threads, self._index.is_remote) as workers:
 
             def submit() -> Future[Any] | None:
                 if (positions := next(steps, None)) is None:
                     return None
                 rows = _Rows(self._decoded, columns, positions, allocate)
-                return workers.submit(rows.tasks(engine, Next(True), threads), rows.result)
+                return workers.submit(rows.tasks(engine, Next(True), workers.threads), rows.result)
 
             # One step at a time, or two threads would want the same decoder.
             pending = submit()

@@ -31,12 +31,15 @@ class Decode:
         size: `(height, width)`, or an int for the shorter side. Antialiased.
         mode: "rgb" and "gray" give uint8. "raw" keeps the stored channels and values,
             and resizes by nearest neighbour.
+        frame_column: for paths or whole videos on frame rows, the column that holds each row's
+            frame number. By default the order key.
     """
 
     backend: Literal["auto", "pyav", "torchcodec"] = "auto"
     device: str = "cpu"
     size: int | tuple[int, int] | None = None
     mode: Literal["rgb", "gray", "raw"] = "rgb"
+    frame_column: str | None = None
 
     def __post_init__(self) -> None:
         checks.one_of(self.backend, "backend", ("auto", "pyav", "torchcodec"))

@@ -1,10 +1,13 @@
 """State that belongs to one process or one thread."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable
-from concurrent.futures import CancelledError
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Any, Generic, Literal, TypeVar
+
+from tqdm.auto import tqdm
 
 T = TypeVar("T")
 
@@ -40,3 +43,48 @@ def stop_if_asked() -> None:
     event = getattr(_thread, "stop", None)
     if event is not None and event.is_set():
         raise CancelledError
+
+
+@contextlib.contextmanager
+def on_a_core(cores: threading.Semaphore | None) -> Iterator[None]:
+    """Hold one of `cores`, except while `waiting`."""
+    with cores or contextlib.nullcontext():
+        _thread.cores = cores
+        try:
+            yield
+        finally:
+            _thread.cores = None
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """Let another thread have this one's core. Use it around the network, and around any lock
+    that a thread may hold while it uses the network, or the two could wait for each other.
+    """
+    cores, _thread.cores = getattr(_thread, "cores", None), None
+    if cores:
+        cores.release()
+    try:
+        yield
+    finally:
+        if cores:
+            cores.acquire()
+        _thread.cores = cores
+
+
+def in_threads(
+    work: Callable[[Any], T],
+    items: Sequence[Any],
+    threads: int | None = None,
+    label: str | Literal[False] = False,
+) -> list[T]:
+    """Return the result for each item, by default on every core. A `label` shows progress."""
+    stop = threading.Event()
+    executor = ThreadPoolExecutor(threads or min(os.cpu_count() or 1, 16), "", stop_when, (stop,))
+    try:
+        return list(
+            tqdm(executor.map(work, items), label or "", len(items), False, disable=not label)
+        )
+    finally:
+        stop.set()  # Or Ctrl-C would wait for a long video to be decoded.
+        executor.shutdown(cancel_futures=True)

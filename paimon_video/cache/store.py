@@ -12,6 +12,7 @@ import xxhash
 
 from paimon_video import checks
 from paimon_video.errors import ArgumentTypeError, StorageError
+from paimon_video.process import waiting
 
 VERSION = 1
 
@@ -73,7 +74,8 @@ class Store:
         """Wait until no other thread or process does the same `work`."""
         with contextlib.ExitStack() as stack:
             stripe = xxhash.xxh3_64_intdigest(work.encode()) % _LOCK_STRIPES
-            with contextlib.suppress(OSError):  # Without the lock, work is at worst done twice.
+            # Without the lock, work is at worst done twice.
+            with contextlib.suppress(OSError), waiting():
                 stack.enter_context(self._locked(f"{stripe}.lock"))
             yield
 

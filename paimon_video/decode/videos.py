@@ -15,13 +15,14 @@ from paimon_video.errors import DecodeError
 from paimon_video.media.index import Build, build_table
 from paimon_video.media.packets import PacketTable
 from paimon_video.media.source import ByteSource
-from paimon_video.table.cells import ByteRange, Encoded, ImageRun
+from paimon_video.process import waiting
+from paimon_video.table.cells import ByteRange, Encoded, ImageRun, SpilledVideo
 from paimon_video.table.files import Files
 
 _MAX_TABLE_BYTES = 256 << 20
 _REFUSAL_BYTES = 1024
 
-Remember = Callable[[ByteRange, Build], PacketTable]
+Remember = Callable[[Encoded, Build], PacketTable]
 
 
 @dataclass(eq=False)
@@ -56,7 +57,8 @@ class Videos:
                 if video is None and other_thread is None:
                     self._opening[where] = Future()
             if video is None and other_thread is not None:
-                other_thread.result()
+                with waiting():
+                    other_thread.result()
                 continue
             video = video or self._load(where)
             if isinstance(video, str):
@@ -77,11 +79,12 @@ class Videos:
             with self._lock:
                 self._opening.pop(where).set_result(None)
 
-    def _video(self, where: ByteRange) -> Video:
-        files, (uri, start, length) = self._files, where
+    def _video(self, where: ByteRange | SpilledVideo) -> Video:
+        files, start, length = self._files, where.offset, where.length
+        read = partial(files.read, where.uri) if isinstance(where, ByteRange) else where.spill.read
         source = ByteSource(
-            length if length >= 0 else files.size(uri) - start,
-            lambda offset, count: files.read(uri, start + offset, count),
+            length if length >= 0 else files.size(where.uri) - start,
+            lambda offset, count: read(start + offset, count),
         )
         return Video(source, build_table(source, partial(self._remember, where)))
 

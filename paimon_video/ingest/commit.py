@@ -37,9 +37,9 @@ def _builder(table: Any) -> Any:
     return table.copy({"blob.copy-buffer-size": "4 mb"}).new_batch_write_builder()
 
 
-def stage(table: Any, parts: Iterable[Part], doing: str) -> list[Any]:
+def stage(table: Any, parts: Iterable[Part]) -> list[Any]:
     """Write the files, and return the messages that a commit makes visible."""
-    videos = _Videos()
+    videos, doing = _Videos(), f"Cannot write to {table.identifier.get_full_name()}"
     with storage_errors(doing):
         writer = _builder(table).new_write().with_blob_uri_reader_factory(videos)
     with contextlib.closing(writer):
@@ -60,14 +60,12 @@ def stage(table: Any, parts: Iterable[Part], doing: str) -> list[Any]:
     return messages
 
 
-def commit_parts(
-    table: MultimodalTable, parts: Iterable[Part], last_step: Callable[[], None]
+def commit_staged(
+    table: MultimodalTable, messages: list[Any], last_step: Callable[[], None]
 ) -> None:
-    """Add all of `parts` or none. No other import commits between `last_step` and the commit."""
-    doing = f"Cannot import into {table.name}"
-    messages = stage(table.raw_table, parts, doing)
+    """Add all that was staged or none. No other import commits between `last_step` and that."""
     with (
-        storage_errors(doing),
+        storage_errors(f"Cannot commit to {table.name}"),
         contextlib.closing(_builder(table.raw_table).new_commit()) as commit,
         contextlib.ExitStack() as held,
     ):

@@ -1,6 +1,5 @@
 """Per-frame columns, as users hold them, to an Arrow table."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from paimon_video.errors import ArgumentTypeError, DataError
+from paimon_video.table.stored import IMAGE_START
 from paimon_video.table.values import is_array
-
-_IMAGE = re.compile(rb"\x89PNG\r\n|\xff\xd8\xff|RIFF....WEBP", re.DOTALL)
 
 # Paimon has no unsigned, half or large types, and takes large_binary to mean BLOB.
 _STORED_AS = {
@@ -95,7 +93,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 def is_image(value: Any) -> bool:
-    return isinstance(value, bytes | bytearray) and _IMAGE.match(value) is not None
+    return isinstance(value, bytes | bytearray) and IMAGE_START.match(value) is not None
 
 
 def _holds_images(array: pa.Array) -> bool:

@@ -1,16 +1,13 @@
 """Import video files."""
 
 import os
-import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pypaimon.multimodal.table import MultimodalTable
-from tqdm.auto import tqdm
 
 from paimon_video import checks
 from paimon_video.errors import (
@@ -22,13 +19,11 @@ from paimon_video.errors import (
 )
 from paimon_video.ingest.files import VideoFile, check_video
 from paimon_video.ingest.rows import to_table
+from paimon_video.ingest.spread import Spread
 from paimon_video.ingest.writer import EPISODE, FRAME, CheckedEpisode, Destination, without_keys
-from paimon_video.process import stop_when
 from paimon_video.table.location import Location, Options
 
 PathLike = str | os.PathLike[str]
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -52,18 +47,22 @@ def import_videos(
     location: Location,
     *,
     options: Options = None,
+    ray: bool = False,
     progress: bool = True,
 ) -> MultimodalTable:
     """Add an episode for each item to the table at `location`, which is created if need be.
 
     Every video is checked first, none is re-encoded, and all rows appear in one commit.
+
+    Args:
+        ray: check and write on the Ray cluster, whose workers must see the files and the table.
     """
     destination = Destination(location, options)
     items = [videos] if isinstance(videos, str | os.PathLike | Episode) else list(videos)
     if not items:
         raise ArgumentError("There are no videos to import.")
     paths = [_paths(item) for item in items]
-    files = check_videos((path for item in paths for path in item.values()), progress)
+    files = check_videos((path for item in paths for path in item.values()), progress, ray=ray)
     episodes = []
     for number, (item, columns) in enumerate(zip(items, paths, strict=True)):
         name = f"item {number} ({', '.join(columns.values())})"
@@ -73,7 +72,7 @@ def import_videos(
         else:
             rows = {"path": pa.repeat(columns["video"], len(cameras["video"]))}
             episodes.append(checked_episode(name, cameras, rows, None))
-    return destination.append(episodes, progress)
+    return destination.append(episodes, progress, ray)
 
 
 def _paths(item: PathLike | Episode) -> dict[str, str]:
@@ -89,11 +88,17 @@ def _paths(item: PathLike | Episode) -> dict[str, str]:
 
 
 def check_videos(
-    paths: Iterable[str], progress: bool, origins: Mapping[str, str] | None = None
+    paths: Iterable[str],
+    progress: bool,
+    origins: Mapping[str, str] | None = None,
+    ray: bool = False,
 ) -> dict[str, VideoFile]:
     """Check every file, and report all the bad ones at once, each after its origin."""
     distinct = list(dict.fromkeys(paths))
-    results = dict(zip(distinct, in_threads(_try_check, distinct, progress), strict=True))
+    places = list(map(os.path.abspath, distinct)) if ray else distinct
+    results = dict(
+        zip(distinct, Spread(ray, progress)(_try_check, places, "Checking"), strict=True)
+    )
     problems = [
         (origins[path] if origins else "", error)
         for path, error in results.items()
@@ -103,19 +108,6 @@ def check_videos(
         summary = f"{len(problems)} of {len(distinct)} videos are bad, so nothing was imported."
         raise report(problems, summary)
     return {path: file for path, file in results.items() if isinstance(file, VideoFile)}
-
-
-def in_threads(check: Callable[[Any], T], videos: Sequence[Any], progress: bool) -> list[T]:
-    stop = threading.Event()
-    executor = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "check", stop_when, (stop,))
-    try:
-        checking = executor.map(check, videos)
-        return list(
-            tqdm(checking, "Checking", len(videos), False, unit="video", disable=not progress)
-        )
-    finally:
-        stop.set()  # Or Ctrl-C would wait for a long video to be decoded.
-        executor.shutdown(cancel_futures=True)
 
 
 def _try_check(path: str) -> VideoFile | PaimonVideoError:

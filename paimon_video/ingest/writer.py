@@ -1,9 +1,11 @@
 """Append episodes to a table in one commit."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,15 +17,18 @@ from tqdm.auto import tqdm
 
 from paimon_video import checks
 from paimon_video.errors import ArgumentError, DataError
-from paimon_video.ingest.commit import Part, commit_parts, latest_snapshot, lost_race
+from paimon_video.ingest.commit import Part, commit_staged, latest_snapshot, lost_race, stage
 from paimon_video.ingest.files import VideoFile
 from paimon_video.ingest.rows import keeps_values
+from paimon_video.ingest.spread import Spread, shares
 from paimon_video.table.location import Location, Options, find_table, resolve, storage_errors
 from paimon_video.table.query import Query
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY
 from paimon_video.table.snapshot import PinnedScan
 
 EPISODE, FRAME = GROUP_KEY, ORDER_KEY
+
+_MOST_BYTES_A_SHARE = 1 << 30
 
 logger = logging.getLogger("paimon_video")
 
@@ -59,7 +64,9 @@ class Destination:
     def __init__(self, location: Location, options: Options) -> None:
         self._catalog, self._name = resolve(location, options)
 
-    def append(self, episodes: Iterable[CheckedEpisode], progress: bool) -> MultimodalTable:
+    def append(
+        self, episodes: Iterable[CheckedEpisode], progress: bool, ray: bool = False
+    ) -> MultimodalTable:
         """Write all of `episodes`, or leave the table as it was.
 
         A list is checked whole before anything is written. An iterator is taken one by one.
@@ -79,22 +86,22 @@ class Destination:
         )
         total = len(known) if isinstance(episodes, list) else None
         try:
-            with storage_errors(f"Cannot create {self._name}"):
-                table = table or self._create(schema, list(first.videos))
-            with tqdm(
-                conformed, "Writing", total, False, unit="episode", disable=not progress
-            ) as bar:
-                _write(table, schema, bar)
+            table = table or create_table(self._catalog, self._name, schema, list(first.videos))
+            with tqdm(conformed, "Writing", total, False, disable=ray or not progress) as bar:
+                _write(table, schema, bar, Spread(ray, progress))
         except BaseException:
             if is_new and table is not None and latest_snapshot(table) is None:
                 self._catalog.drop_table(self._name, ignore_if_not_exists=True)
             raise
         return table
 
-    def _create(self, schema: pa.Schema, videos: list[str]) -> MultimodalTable:
-        options = {"video-frame-field": ",".join(videos)} if videos else {}
-        connection = MultimodalConnection(self._catalog)
-        return connection.create_table(self._name, schema=schema, options=options)
+
+def create_table(
+    catalog: Any, name: str, schema: pa.Schema, videos: Sequence[str], options: Options = None
+) -> MultimodalTable:
+    settings = {**(options or {}), **({"video-frame-field": ",".join(videos)} if videos else {})}
+    with storage_errors(f"Cannot create {name}"):
+        return MultimodalConnection(catalog).create_table(name, schema=schema, options=settings)
 
 
 def _check_alike(episode: CheckedEpisode, first: CheckedEpisode) -> None:
@@ -157,7 +164,9 @@ def _conform(episode: CheckedEpisode, first: CheckedEpisode, schema: pa.Schema) 
     return replace(episode, rows=pa.table(columns))
 
 
-def _write(table: MultimodalTable, schema: pa.Schema, episodes: Iterable[CheckedEpisode]) -> None:
+def _write(
+    table: MultimodalTable, schema: pa.Schema, episodes: Iterable[CheckedEpisode], spread: Spread
+) -> None:
     with storage_errors(f"Cannot import into {table.name}"):
         base, first_number = latest_snapshot(table), _next_episode(table)
 
@@ -165,11 +174,24 @@ def _write(table: MultimodalTable, schema: pa.Schema, episodes: Iterable[Checked
         if latest_snapshot(table) != base and _next_episode(table) != first_number:
             raise lost_race(table)
 
-    parts = (
-        Part(_arrow_rows(schema, number, episode), episode.videos.values())
-        for number, episode in enumerate(episodes, first_number)
-    )
-    commit_parts(table, parts, check_numbers)
+    write = functools.partial(_stage, table.raw_table, schema)
+    numbered: Any = enumerate(episodes, first_number)
+    if spread.on_ray:
+        numbered = list(numbered)
+        files = [{file.path: file.size for file in e.videos.values()} for _, e in numbered]
+        # A video is stored once only within one writer.
+        tied = [False, *(bool(a.keys() & b.keys()) for a, b in itertools.pairwise(files))]
+        runs = shares([sum(each.values()) for each in files], _MOST_BYTES_A_SHARE, tied)
+        staged = spread(write, [numbered[run.start : run.stop] for run in runs], "Writing")
+    else:
+        staged = [write(numbered)]
+    commit_staged(table, [message for messages in staged for message in messages], check_numbers)
+
+
+def _stage(
+    table: Any, schema: pa.Schema, numbered: Iterable[tuple[int, CheckedEpisode]]
+) -> list[Any]:
+    return stage(table, (Part(_arrow_rows(schema, n, e), e.videos.values()) for n, e in numbered))
 
 
 def _arrow_rows(schema: pa.Schema, number: int, episode: CheckedEpisode) -> pa.Table:

@@ -11,17 +11,30 @@ from pypaimon.multimodal.table import MultimodalTable
 from pypaimon.schema.data_types import PyarrowFieldParser
 from pypaimon.schema.schema_change import SchemaChange
 
+from paimon_video.errors import ArgumentError
+from paimon_video.ingest.lock import commit_lock
 from paimon_video.lerobot_io import receipts
 from paimon_video.lerobot_io.meta import Meta, labels_table
 from paimon_video.table import group
 from paimon_video.table.group import Group
-from paimon_video.table.location import find_table
+from paimon_video.table.location import find_table, storage_errors
 
 
 def read_meta(companions: Group) -> Meta:
     kinds = [kind for kind in ("task", "subtask") if companions.table(f"{kind}s")]
     labels = {kind: companions.labels(kind) for kind in kinds}
     return Meta(companions.info, companions.stats, companions.episodes, labels)
+
+
+def options_for(catalog: Any, name: str, meta: Meta) -> dict[str, str]:
+    """Return the options by which a new frames table names its companions."""
+    parts = [part for part in group.PARTS if part != "subtasks" or "subtask" in meta.labels]
+    options = {group.option_of(part): f"{name}__{part}" for part in parts}
+    if taken := [other for other in options.values() if find_table(catalog, other)]:
+        raise ArgumentError(
+            f"{name} needs the names {taken}. Drop those tables, or choose another."
+        )
+    return options
 
 
 def _pairs(values: Mapping[str, Any]) -> pa.Table:
@@ -72,10 +85,23 @@ def _overwrite(table: Any, content: pa.Table, rows: int) -> None:
         commit.commit(writer.prepare_commit(), snapshot_properties={group.ROWS_PROPERTY: str(rows)})
 
 
-def undo_unfinished(frames: MultimodalTable) -> None:
-    """Take back metadata whose frames never came. We pass over it, but pypaimon does not."""
-    companions = Group(frames.raw_table)
-    for table in filter(None, map(companions.table, group.PARTS)):
-        right, latest = companions.snapshot(table), table.snapshot_manager().get_latest_snapshot()
-        if right and right.id != latest.id:
-            table.rollback_to(right.id)
+def clean_up(frames: MultimodalTable, is_new: bool) -> None:
+    """Take back what a failed write left. We pass over it, but pypaimon's reader does not."""
+    raw = frames.raw_table
+    with contextlib.suppress(Exception), commit_lock(raw):  # A rerun does without this.
+        if raw.snapshot_manager().get_latest_snapshot() is not None:
+            companions = Group(raw)
+            for table in filter(None, map(companions.table, group.PARTS)):
+                right = companions.snapshot(table)
+                if right and right.id != table.snapshot_manager().get_latest_snapshot().id:
+                    table.rollback_to(right.id)
+        elif is_new:
+            names = [raw.table_schema.options.get(group.option_of(part)) for part in group.PARTS]
+            for name in (*filter(None, names), frames.identifier):
+                frames.catalog.drop_table(name, ignore_if_not_exists=True)
+
+
+def index_for_pypaimon(frames: MultimodalTable) -> None:
+    """Its reader looks rows up through an index. This adds the rows that the index lacks."""
+    with storage_errors(f"Cannot index {frames.name}"), commit_lock(frames.raw_table):
+        frames.raw_table.create_global_index("index", index_type="btree")

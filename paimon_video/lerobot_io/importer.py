@@ -1,19 +1,17 @@
 """Import a LeRobot dataset: check all of it, then write the table group."""
 
-import contextlib
 import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from pypaimon.multimodal.connection import MultimodalConnection
 from pypaimon.multimodal.table import MultimodalTable
 from tqdm.auto import tqdm
 
 from paimon_video.errors import ArgumentError, DataError, PaimonVideoError, report
-from paimon_video.ingest.commit import Part, commit_parts, latest_snapshot, lost_race
-from paimon_video.ingest.lock import commit_lock
+from paimon_video.ingest.commit import Part, commit_staged, latest_snapshot, lost_race, stage
+from paimon_video.ingest.writer import create_table
 from paimon_video.lerobot_io import companions, receipts
 from paimon_video.lerobot_io import features as feature
 from paimon_video.lerobot_io.extension import Extension
@@ -70,15 +68,19 @@ def import_lerobot(
             _check_fit(table, dataset)
         checked = _check(dataset, deep, allow_extra_frames, progress)
         is_new = table is None
-        table = table or _create(catalog, name, dataset.meta)
+        if table is None:
+            features, settings = (
+                dataset.meta.info["features"],
+                companions.options_for(catalog, name, dataset.meta),
+            )
+            videos = feature.of_kind(features, "video")
+            table = create_table(catalog, name, feature.schema_of(features), videos, settings)
         try:
             _write(table, checked, progress)
         except BaseException:
-            with contextlib.suppress(Exception):  # A rerun does without this.
-                _clean_up(table, is_new)
+            companions.clean_up(table, is_new)
             raise
-    with storage_errors(f"Cannot index {name} for pypaimon's reader; run the import again"):
-        table.raw_table.create_global_index("index", index_type="btree")
+    companions.index_for_pypaimon(table)
     return table
 
 
@@ -134,22 +136,6 @@ def _check(dataset: Dataset, deep: bool, allow_extra_frames: bool, progress: boo
     return checked
 
 
-def _create(catalog: Any, name: str, meta: Meta) -> MultimodalTable:
-    parts = [part for part in group.PARTS if part != "subtasks" or "subtask" in meta.labels]
-    options = {group.option_of(part): f"{name}__{part}" for part in parts}
-    taken = [other for other in options.values() if find_table(catalog, other)]
-    if taken and find_table(catalog, name) is None:
-        raise ArgumentError(
-            f"{name} needs the names {taken}. Drop those tables, or choose another."
-        )
-    if videos := feature.of_kind(meta.info["features"], "video"):
-        options["video-frame-field"] = ",".join(videos)
-    with storage_errors(f"Cannot create {name}"):
-        return MultimodalConnection(catalog).create_table(
-            name, schema=feature.schema_of(meta.info["features"]), options=options
-        )
-
-
 def _write(table: MultimodalTable, checked: _Checked, progress: bool) -> None:
     dataset, query, doing = checked.dataset, Query.of(table), f"Cannot import into {table.name}"
     with storage_errors(doing):
@@ -163,8 +149,7 @@ def _write(table: MultimodalTable, checked: _Checked, progress: bool) -> None:
     if skipped:
         logger.warning("%s was given %d of these episodes before.", table.name, skipped)
     if skipped == len(dataset.episodes):
-        with storage_errors(doing):
-            _clean_up(table, is_new=False)
+        companions.clean_up(table, is_new=False)
         return
     extension = Extension(dataset, base, skipped)
     new = list(zip(dataset.episodes, checked.videos, strict=True))[skipped:]
@@ -185,7 +170,7 @@ def _write(table: MultimodalTable, checked: _Checked, progress: bool) -> None:
         entry = receipts.entry(checked.receipts[-1], rows)
         companions.write_meta(table, extension.meta(column), rows, [*entries, entry])
 
-    commit_parts(table, parts(), write_companions)
+    commit_staged(table, stage(query.table, parts()), write_companions)
 
 
 def _with_videos(rows: pa.Table, videos: dict[str, Placed], schema: pa.Schema) -> pa.Table:
@@ -206,14 +191,3 @@ def _receipt_of(query: Query, meta: Meta) -> receipts.Receipt:
     for first, length in zip(firsts.tolist(), lengths.tolist(), strict=True):
         receipt = digest.add(rows.slice(first, length))
     return receipt._replace(media=None)
-
-
-def _clean_up(table: MultimodalTable, is_new: bool) -> None:
-    with commit_lock(table.raw_table):
-        if latest_snapshot(table) is not None:
-            companions.undo_unfinished(table)
-        elif is_new:
-            options = table.raw_table.table_schema.options
-            names = [options.get(group.option_of(part)) for part in group.PARTS]
-            for name in (*filter(None, names), table.identifier):
-                table.catalog.drop_table(name, ignore_if_not_exists=True)

@@ -28,7 +28,7 @@ def infer_feature(decoded: DecodedColumns, column: str, fps: float) -> Feature:
         return {"dtype": value.dtype.name, "shape": list(value.shape) or [1], "names": None}
     channels, height, width = value.shape
     camera = {"shape": [height, width, channels], "names": ["height", "width", "channels"]}
-    if index.selection.is_images(column):
+    if column in index.images:
         return {"dtype": "image", **camera}
     setup = _first_table(decoded, column).packets.setup
     info = {"height": height, "width": width, "codec": setup.codec, "pix_fmt": setup.pixel_format}

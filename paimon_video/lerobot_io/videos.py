@@ -12,9 +12,9 @@ from paimon_video.decode.engine import damage_in
 from paimon_video.decode.videos import Video
 from paimon_video.errors import DataError, DecodeError, PaimonVideoError
 from paimon_video.ingest.files import VideoFile, opened_video
-from paimon_video.ingest.videos import in_threads
 from paimon_video.lerobot_io.layout import Dataset, SourceEpisode
 from paimon_video.media.fetch import read_packets
+from paimon_video.process import in_threads
 
 _BLANK = bytes(64)
 
@@ -58,7 +58,7 @@ def place_videos(
             return {(episode.number, camera): error for episode in episodes}
         return found
 
-    results = in_threads(place, list(sharing), progress)
+    results = in_threads(place, list(sharing), label=progress and "Checking")
     return _with_sizes_checked({key: value for part in results for key, value in part.items()})
 
 

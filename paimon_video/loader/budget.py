@@ -43,7 +43,7 @@ def _cost(recipe: Recipe, column: str) -> ColumnCost | None:
             gops = np.diff(table.start_frames_as_listed, append=len(table)).astype(float)
             around_a_frame = (gops**2).sum() / gops.sum()
             size = picture_bytes(table.packets.setup, decoded.options[column])
-            if decoded.index.selection.is_images(column):  # Only decoding one shows its size.
+            if column in decoded.index.images:  # Only decoding one shows its size.
                 shape, dtype = decoded.picture_type(column, video)
                 size = math.prod(shape) * dtype.itemsize
             found.append((size, decoder_bytes(table.packets.setup), around_a_frame))

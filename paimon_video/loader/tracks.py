@@ -1,5 +1,6 @@
 """What makes the local shuffle fast: each decoded frame is held until its last use."""
 
+import contextlib
 import threading
 from bisect import bisect_right
 from collections import Counter
@@ -13,6 +14,7 @@ from paimon_video.decode.planes import Planes
 from paimon_video.decode.pool import decoder_bytes, picture_bytes
 from paimon_video.errors import DecodeError
 from paimon_video.plan.lanes import Int64s
+from paimon_video.process import waiting
 from paimon_video.table.cells import NULL
 
 
@@ -47,7 +49,12 @@ class Track:
 
     def pictures(self, wanted: Mapping[int, int]) -> Iterator[tuple[int, Outcome]]:
         """Yield the `wanted` frames, counting that many uses of each."""
-        with self._lock:
+        with contextlib.ExitStack() as stack:
+            if self._lock.acquire(blocking=False):
+                stack.callback(self._lock.release)
+            else:
+                with waiting():
+                    stack.enter_context(self._lock)
             self._uses.subtract(wanted)
             missing = [frame for frame in wanted if frame not in self._held]
             for frame in wanted.keys() - missing:

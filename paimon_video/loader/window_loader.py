@@ -87,7 +87,7 @@ class WindowLoader:
         stats.resume(asked_at)
         current = self._schedule.begin()
         pending: deque[tuple[int, Future[Any]]] = deque()
-        with Workers(self._threads) as workers:
+        with Workers(self._threads, self._schedule.recipe.decoded.index.is_remote) as workers:
             submitted = self._submit(current, stats, workers)
             pending.extend(itertools.islice(submitted, 1))
             while pending:
@@ -122,7 +122,7 @@ class WindowLoader:
             tasks = batch.tasks(
                 engine,
                 in_order=not schedule.shuffle,
-                pieces=self._threads,
+                pieces=workers.threads,
                 tracks=tracks.of(indices) if tracks else None,
             )
             yield len(indices), workers.submit(list(tasks), partial(self._finish, batch))

@@ -49,3 +49,12 @@ def _colour_tags(frame: av.VideoFrame, layout: str) -> dict[str, Any]:
         "src_color_range": _FULL if is_full else _LIMITED,
         "dst_color_range": _FULL,
     }
+
+
+def to_limited_yuv(reformatter: VideoReformatter, rgb: av.VideoFrame, layout: str) -> av.VideoFrame:
+    """Convert to limited-range BT.601, for an encoder."""
+    if not _FOLLOWS_COLOUR_TAGS:
+        return reformatter.reformat(rgb, format=layout)
+    return reformatter.reformat(
+        rgb, format=layout, dst_colorspace=_BT601, dst_color_range=_LIMITED, threads=1
+    )

@@ -15,14 +15,15 @@ from paimon_video.decode import cuda
 from paimon_video.decode.backend import backend_of
 from paimon_video.decode.engine import Engine, Next, Outcome
 from paimon_video.decode.videos import Videos
-from paimon_video.errors import ArgumentError, ArgumentTypeError, DecodeError
+from paimon_video.errors import ArgumentError, ArgumentTypeError, DecodeError, PaimonVideoError
 from paimon_video.media.fetch import read_packets
 from paimon_video.options import Decode
-from paimon_video.process import ProcessLocal
+from paimon_video.process import ProcessLocal, in_threads
 from paimon_video.reader.depth import millimetres
 from paimon_video.reader.sink import PictureType, type_of
 from paimon_video.table.cells import NULL, Encoded, Int64s
 from paimon_video.table.frames import FrameIndex
+from paimon_video.table.paths import is_local
 from paimon_video.table.selection import Selection
 
 DECODER_MEMORY = 256 << 20
@@ -75,8 +76,27 @@ class DecodedColumns:
             self._cache = ProcessLocal(session)
         self.videos = ProcessLocal(partial(_new_videos, index, self._cache))
         self.engine = ProcessLocal(partial(_new_engine, self.videos, decoder_memory))
+        index.load(self._count_frames)
+        for name in index.images:
+            if self.options[name].on_gpu:
+                raise ArgumentError(
+                    f"The column {name!r} of {index.name} holds images, which are decoded on the "
+                    "CPU. Use WindowLoader(device=...)."
+                )
         self._logged: dict[tuple[str, int], str] = {}
         self._usual_types: dict[str, PictureType] = {}
+
+    def _count_frames(self, videos: Sequence[Encoded]) -> list[int | str | PaimonVideoError]:
+        opened = self.videos.get()
+
+        def count(where: Encoded) -> int | str | PaimonVideoError:
+            try:
+                return len(opened.open(where).table)
+            except PaimonVideoError as error:
+                return str(error) if self.masking and isinstance(error, DecodeError) else error
+
+        is_remote = not all(is_local(video.uri) for video in videos)
+        return in_threads(count, videos, 32 if is_remote else None)
 
     def pictures(
         self, engine: Engine, column: str, video: int, frames: Sequence[int], after: Next
@@ -87,10 +107,9 @@ class DecodedColumns:
         else:
             where = self.index.cells[column].videos[video]
             found = engine.pictures(where, frames, self.options[column], after)
-        selection = self.index.selection
-        if (depth := selection.depths.get(column)) is None:
+        if (depth := self.index.selection.depths.get(column)) is None:
             return found
-        is_image = selection.is_images(column)
+        is_image = column in self.index.images
         return ((frame, millimetres(picture, depth, is_image)) for frame, picture in found)
 
     def encoded_images(self, column: str, positions: Int64s) -> Iterator[bytes]:

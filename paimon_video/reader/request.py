@@ -59,7 +59,7 @@ class FrameRequest:
         read = np.ones(positions.shape, bool) if padding is None else ~padding.where
         self._nulls = read & (self._videos == NULL)
         self._read = read & ~self._nulls
-        self._is_images = columns.index.selection.is_images(column)
+        self._is_images = column in columns.index.images
         self._frames = np.where(self._read, frames, -1)
         self.is_bad = self._nulls.copy()
 

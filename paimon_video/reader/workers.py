@@ -3,15 +3,16 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 from paimon_video import checks
-from paimon_video.process import stop_if_asked, stop_when
+from paimon_video.process import on_a_core, stop_if_asked, stop_when
 from paimon_video.reader.request import Task
 
 _MOST_DEFAULT_THREADS = 32
+_LEAST_FETCHING = 20
 
 
 def thread_count(threads: int | None) -> int:
@@ -26,7 +27,14 @@ def thread_count(threads: int | None) -> int:
 class _Job:
     """Tasks that several threads take in turn. The last thread to leave does the last step."""
 
-    def __init__(self, tasks: Sequence[Task], threads: int, finish: Callable[[], Any]) -> None:
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        threads: int,
+        finish: Callable[[], Any],
+        cores: threading.Semaphore | None,
+    ) -> None:
+        self._cores = cores
         self.future: Future[Any] = Future()
         self._tasks = deque(tasks)
         self._finish = finish
@@ -40,9 +48,10 @@ class _Job:
 
     def work(self) -> None:
         try:
-            while task := self._take():
-                stop_if_asked()
-                task()
+            with on_a_core(self._cores):
+                while task := self._take():
+                    stop_if_asked()
+                    task()
         except BaseException as error:
             self._error = self._error or error
         with self._lock:
@@ -58,16 +67,20 @@ class _Job:
 
 
 class Workers:
-    """Runs jobs in the order they came. Leaving the `with` block ends every thread."""
+    """Runs jobs in the order they came. Leaving the `with` block ends every thread.
 
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
+    For `remote` storage, further threads fetch bytes ahead. At most `cores` decode at a time.
+    """
+
+    def __init__(self, cores: int, remote: bool = False) -> None:
+        self.threads = cores + remote * max(_LEAST_FETCHING, 3 * cores)
+        self._cores = threading.Semaphore(cores) if remote else None
         self._stop = threading.Event()
-        self._executor = ThreadPoolExecutor(threads, "paimon-video", stop_when, (self._stop,))
+        self._executor = ThreadPoolExecutor(self.threads, "paimon-video", stop_when, (self._stop,))
 
     def submit(self, tasks: Sequence[Task], finish: Callable[[], Any]) -> Future[Any]:
-        threads = max(1, min(self._threads, len(tasks)))
-        job = _Job(tasks, threads, finish)
+        threads = max(1, min(self.threads, len(tasks)))
+        job = _Job(tasks, threads, finish, self._cores)
         for _ in range(threads):
             self._executor.submit(job.work)
         return job.future
@@ -81,3 +94,13 @@ class Workers:
         # The garbage collector may close an abandoned iterator from one of these very threads.
         if not threading.current_thread().name.startswith("paimon-video"):
             self._executor.shutdown()
+
+
+def run_now(tasks: Callable[[int], Iterable[Task]], remote: bool) -> None:
+    """Do one read on one core. `tasks` takes the number of pieces to split it into."""
+    if not remote:
+        for task in tasks(1):
+            task()
+        return
+    with Workers(1, remote) as workers:
+        workers.submit(list(tasks(workers.threads)), lambda: None).result()

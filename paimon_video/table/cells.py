@@ -1,7 +1,7 @@
 """A video column as runs of frames, never as an object per row."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,7 +49,23 @@ class ImageRun:
         return self.uri, self.digest
 
 
-Encoded = ByteRange | ImageRun
+@dataclass(frozen=True, eq=False)
+class SpilledVideo:
+    """A video that the table holds as a BINARY value."""
+
+    digest: str
+    spill: Spill
+    offset: int
+    length: int
+    uri: str = ""
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.uri, self.digest
+
+
+Encoded = ByteRange | ImageRun | SpilledVideo
+Located = tuple[Int64s, Int64s]  # For each row: its source's id or NULL, and its frame there.
 
 
 class VideoCells(NamedTuple):
@@ -71,7 +87,7 @@ class VideoCells(NamedTuple):
             frames.update(range(max(first, wanted.start), min(stop, wanted.stop)))
         return sorted(frames)
 
-    def lookup(self, rows: Int64s) -> tuple[Int64s, Int64s]:
+    def lookup(self, rows: Int64s) -> Located:
         """Return each row's video id, or NULL, and its frame number."""
         run = np.searchsorted(self.rows, rows, side="right") - 1
         return self.ids[run], self.frames[run] + (rows - self.rows[run])
@@ -95,14 +111,18 @@ class Runs:
         return VideoCells(videos, rows, ids, frames, self._rows)
 
 
-class VideoCellsBuilder:
-    def __init__(self, where: str) -> None:
-        self._where = where
-        self._ids: dict[bytes, int] = {}
-        self._videos: list[ByteRange] = []
-        self._runs = Runs()
+class FrameColumn:
+    """A column of frame descriptors. `checked` turns a path into the one to read."""
 
-    def add(self, cells: pa.Array) -> None:
+    holds = "frames"
+    spill = None
+
+    def __init__(self, where: str, checked: Callable[[str], str]) -> None:
+        self._where, self._checked = where, checked
+        self._ids: dict[bytes, int] = {}
+        self.sources: list[Encoded] = []
+
+    def locate(self, cells: pa.Array) -> Located:
         ids = np.full(len(cells), NULL)
         frames = np.arange(len(cells))
         valid = cells.is_valid().to_numpy(zero_copy_only=False)
@@ -113,7 +133,7 @@ class VideoCellsBuilder:
             ids[valid] = known[heads.indices.to_numpy()]
             numbers = pc.binary_slice(present, -_TAIL.size, 8 - _TAIL.size).cast(pa.binary(8))
             frames[valid] = np.frombuffer(numbers.buffers()[1], "<i8", len(numbers))
-        self._runs.add(ids, frames)
+        return ids, frames
 
     def _id_of(self, head: bytes) -> int:
         if head not in self._ids:
@@ -124,9 +144,6 @@ class VideoCellsBuilder:
                     f"{self._where} holds a value that is no video frame ({error}). "
                     "If the catalog masks this column, leave it out of columns=."
                 ) from error
-            self._ids[head] = len(self._videos)
-            self._videos.append(ByteRange(cell.uri, cell.offset, cell.length))
+            self._ids[head] = len(self.sources)
+            self.sources.append(ByteRange(self._checked(cell.uri), cell.offset, cell.length))
         return self._ids[head]
-
-    def build(self) -> VideoCells:
-        return self._runs.cells(self._videos)

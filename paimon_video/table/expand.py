@@ -1,56 +1,92 @@
 """Rows that each hold a whole sequence, as a row for each frame."""
 
+import logging
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import pyarrow as pa
 
-from paimon_video.errors import DataError
-from paimon_video.table.cells import Int64s
+from paimon_video.errors import DataError, PaimonVideoError
+from paimon_video.table.cells import NULL, Encoded, FrameColumn, Int64s, Located
+from paimon_video.table.selection import Selection
+from paimon_video.table.stored import StoredColumn
+from paimon_video.table.values import is_array
+
+# Gives each video's number of frames, or why it has none. A masked fault is a text.
+Count = Callable[[Sequence[Encoded]], list[int | str | PaimonVideoError]]
+
+_UNKNOWN = -1
+
+logger = logging.getLogger("paimon_video")
 
 
 class Expansion:
-    """Follows a scan, and numbers the elements of `column` through all its rows."""
+    """Follows a scan, and numbers the frames of the expanded column through all its rows."""
 
-    def __init__(self, table_name: str, column: str, group_key: str) -> None:
-        self._table_name, self._column = table_name, column
-        self._group_key = group_key
+    def __init__(self, selection: Selection, count: Count) -> None:
+        self._table_name, self._column = selection.query.name, str(selection.expand)
+        self._group_key, self._count = selection.group_key, count
         self._lengths: list[Int64s] = []
         self._names: pa.Array = pa.array([])
         self._rows = 0
 
-    def keys(self, batch: pa.RecordBatch) -> tuple[pa.Array, pa.Array]:
-        """Take the next batch, and return the group and order key of each of its frames."""
-        lengths = _lengths(batch.column(self._column))
-        if self._group_key in batch.schema.names:
-            self._names = batch.column(self._group_key)
-        else:
-            self._names = pa.array(np.arange(len(lengths)) + self._rows)
+    def add(
+        self, batch: pa.RecordBatch, columns: dict[str, FrameColumn | StoredColumn]
+    ) -> tuple[pa.Array, pa.Array, dict[str, Located]]:
+        """Return each frame's group key, its order key, and its place in each of `columns`."""
+        has_names = self._group_key in batch.schema.names
+        numbered = pa.array(np.arange(batch.num_rows) + self._rows)
+        self._names = batch.column(self._group_key) if has_names else numbered
+        by_row, counts = {}, {}
+        for name, column in columns.items():
+            if is_array((cells := batch.column(name)).type):
+                counts[name] = cells.value_lengths().fill_null(_UNKNOWN).to_numpy().astype(np.int64)
+                continue
+            by_row[name] = column.locate(cells)
+            if column.holds == "videos":
+                counts[name] = self._frame_counts(name, column, by_row[name][0])
+        lengths = np.maximum(counts[self._column], 0)
+        for name, own in counts.items():
+            is_unequal = (own != _UNKNOWN) & (own != lengths) & (counts[self._column] != _UNKNOWN)
+            for row in np.flatnonzero(is_unequal)[:1]:
+                raise DataError(
+                    f"{self._record(row)} has sequences of unequal length: {lengths[row]} in "
+                    f"{self._column!r} and {own[row]} in {name!r}. Filter it out."
+                )
         self._lengths.append(lengths)
         self._rows += len(lengths)
         owners = np.repeat(np.arange(len(lengths)), lengths)
         numbers = np.arange(len(owners)) - (np.cumsum(lengths) - lengths)[owners]
-        return self._names.take(owners), pa.array(numbers)
+        located = {}
+        for name, column in columns.items():
+            if name in by_row:
+                ids, frames = by_row[name]
+                located[name] = ids[owners], numbers if name in counts else frames[owners]
+                continue
+            own = np.maximum(counts[name], 0)
+            places = pa.array((np.cumsum(own) - own)[owners] + numbers, mask=own[owners] == 0)
+            located[name] = column.locate(batch.column(name).flatten().take(places))
+        return self._names.take(owners), pa.array(numbers), located
 
-    def elements(self, batch: pa.RecordBatch, column: str) -> pa.Array:
-        """Return a cell for each frame of the batch last taken. A NULL array gives NULLs."""
-        arrays, lengths = batch.column(column), self._lengths[-1]
-        valid = arrays.is_valid().to_numpy(zero_copy_only=False)
-        own = _lengths(arrays)
-        for row in np.flatnonzero(valid & (own != lengths))[:1]:
-            raise DataError(
-                f"The record with {self._group_key} {self._names[row].as_py()!r} of "
-                f"{self._table_name} has sequences of unequal length: {lengths[row]} in "
-                f"{self._column!r} and {own[row]} in {column!r}. Filter it out."
-            )
-        if valid.all():
-            return arrays.flatten()
-        present = np.repeat(valid, lengths)
-        return arrays.flatten().take(pa.array(np.cumsum(present) - 1, mask=~present))
+    def _record(self, row: int) -> str:
+        return (
+            f"The record with {self._group_key} {self._names[row].as_py()!r} of {self._table_name}"
+        )
+
+    def _frame_counts(self, name: str, column: FrameColumn | StoredColumn, ids: Int64s) -> Int64s:
+        counts, rows = np.full(len(ids), _UNKNOWN), np.flatnonzero(ids != NULL)
+        found = self._count([column.sources[video] for video in ids[rows]])
+        for row, count in zip(rows.tolist(), found, strict=True):
+            if isinstance(count, int):
+                counts[row] = count
+                continue
+            problem = f"{self._record(row)} has no readable video in {name!r}: {count}"
+            if isinstance(count, PaimonVideoError):
+                raise type(count)(f"{problem.rstrip('.')}. Filter it out.") from count
+            if name == self._column:
+                logger.warning("%s. It is left out.", problem)
+        return counts
 
     def ends(self) -> Int64s:
         """Return, for each scanned row, how many frames there are up to its end."""
         return np.cumsum(np.concatenate(self._lengths))
-
-
-def _lengths(arrays: pa.Array) -> Int64s:
-    lengths: Int64s = arrays.value_lengths().fill_null(0).to_numpy().astype(np.int64)
-    return lengths

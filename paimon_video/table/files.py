@@ -1,103 +1,140 @@
 """Ranged reads from a table's storage, through a bounded set of open files."""
 
-import os
-import pickle
+import random
 import threading
+import time
 from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from pypaimon.common.file_io import pread, supports_pread
-from pypaimon.filesystem.local_file_io import LocalFileIO
+from paimon_video.errors import NotFoundError, PaimonVideoError, StorageError
+from paimon_video.process import stop_if_asked, waiting
+from paimon_video.table.location import EXPIRED
+from paimon_video.table.paths import is_local, normalized
+from paimon_video.table.storage import LocalStream, RemoteStream, Storages, Stream
 
-from paimon_video.errors import NotFoundError, StorageError
-from paimon_video.table.location import storage_errors
+T = TypeVar("T")
+
+ATTEMPTS = 8
+_FIRST_PAUSE_SECONDS = 0.05  # Doubles each time, so an outage of some seconds passes.
+_MAX_REMOTE = 16384  # They hold no descriptor, and opening one again costs a request.
+_DENIED = "ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH"
 
 
 @dataclass
 class _OpenFile:
-    stream: Any
+    stream: Stream
+    storage: Any
     users: int = 0
 
 
 class Files:
     """One process's access to storage. Safe to share between threads.
 
-    At most `max_open` files stay open; a thread that is reading keeps its own beyond that.
+    At most `max_open` local files stay open; a thread that is reading keeps its own beyond that.
     """
 
-    def __init__(self, pickled_file_io: bytes, max_open: int) -> None:
-        # An S3 client inherited through a fork returns wrong bytes, so each process makes one.
-        self.file_io = pickle.loads(pickled_file_io)
+    def __init__(self, pickled_file_io: bytes, table_path: str, max_open: int) -> None:
+        self._storages, self._folder = Storages(pickled_file_io, table_path), normalized(table_path)
         self._max_open = max_open
-        self._open: OrderedDict[str, _OpenFile] = OrderedDict()
+        self._local: OrderedDict[str, _OpenFile] = OrderedDict()
+        self._remote: OrderedDict[str, _OpenFile] = OrderedDict()
         self._lock = threading.Lock()
         self._versions: dict[str, tuple[Any, ...]] = {}
         self.requests = self.bytes_read = 0
 
     def version(self, uri: str) -> tuple[Any, ...]:
         """Return what changes when the file is rewritten, as this process first saw it."""
-        if uri not in self._versions:
-            with storage_errors(f"Cannot read {uri}"):
-                status = self.file_io.get_file_status(uri)
-                version: tuple[Any, ...] = status.size, str(status.mtime)
-                if isinstance(self.file_io, LocalFileIO):  # A copy can keep size and mtime.
-                    local = os.stat(status.path)
-                    version += local.st_ino, local.st_ctime_ns
-            self._versions.setdefault(uri, version)
-        return self._versions[uri]
+        return self._versions.get(uri) or self._with_stream(uri, lambda stream: stream.version)
 
     def size(self, uri: str) -> int:
-        with storage_errors(f"Cannot read {uri}"):
-            return int(self.file_io.get_file_size(uri))
+        return self._with_stream(uri, lambda stream: stream.size)
 
     def read(self, uri: str, offset: int, length: int) -> bytes:
-        try:
-            data = self._read(uri, offset, length)
-        except FileNotFoundError as error:
-            raise NotFoundError(
-                f"The file {uri} is missing. If its snapshot has expired, read a tag instead."
-            ) from error
-        except Exception as error:
-            raise StorageError(f"Cannot read {uri}: {error}") from error
-        if len(data) != length:
+        def read(stream: Stream) -> bytes:
+            with self._lock:
+                self.requests += 1
+                self.bytes_read += length
+            data = stream.read(offset, length) if offset + length <= stream.size else b""
+            if len(data) == length:
+                return data
+            if offset + length <= stream.size and not is_local(uri):
+                raise OSError("its reply was cut short")
             raise StorageError(
                 f"The file {uri} is cut short: it ends before byte {offset + length}."
             )
-        return data
 
-    def _read(self, uri: str, offset: int, length: int) -> bytes:
-        file = self._borrow(uri)
+        return self._with_stream(uri, read)
+
+    def _with_stream(self, uri: str, use: Callable[[Stream], T]) -> T:
         try:
-            if supports_pread(file.stream):
-                return bytes(pread(file.stream, length, offset))
-            return bytes(self.file_io.read_file_range(uri, offset, length))
+            if is_local(uri):
+                return self._attempt(uri, use, self._local, self._max_open)
+            with waiting():
+                return self._retried(lambda: self._attempt(uri, use, self._remote, _MAX_REMOTE))
+        except (PaimonVideoError, CancelledError):
+            raise
+        except Exception as error:
+            if _is_missing(error):
+                hint = f" {EXPIRED}" * normalized(uri).startswith(self._folder)
+                raise NotFoundError(f"The file {uri} is missing.{hint}") from error
+            raise StorageError(f"Cannot read {uri}: {error}") from error
+
+    def _retried(self, attempt: Callable[[], T]) -> T:
+        for failures in range(ATTEMPTS - 1):
+            try:
+                return attempt()
+            except OSError as error:
+                is_denied = failures and any(word in str(error) for word in _DENIED)
+                if isinstance(error, PaimonVideoError) or _is_missing(error) or is_denied:
+                    raise
+            stop_if_asked()
+            time.sleep(_FIRST_PAUSE_SECONDS * 2**failures * _jitter.uniform(0.5, 1))
+        return attempt()
+
+    def _attempt(
+        self, uri: str, use: Callable[[Stream], T], held: OrderedDict[str, _OpenFile], most: int
+    ) -> T:
+        file = self._borrow(uri, held)
+        try:
+            return use(file.stream)
+        except OSError:
+            with self._lock:
+                if file.storage and held.get(uri) is file:  # Its credentials may have expired.
+                    del held[uri]
+            raise
         finally:
             with self._lock:
                 file.users -= 1
-                self.requests += 1
-                self.bytes_read += length
-                self._close_surplus()
+                if (surplus := len(held) - most) > 0:
+                    for idle in [name for name, each in held.items() if not each.users][:surplus]:
+                        held.pop(idle).stream.close()
 
-    def _borrow(self, uri: str) -> _OpenFile:
+    def _borrow(self, uri: str, held: OrderedDict[str, _OpenFile]) -> _OpenFile:
+        storage = self._storages.of(uri)
         with self._lock:
-            if file := self._open.get(uri):
-                self._open.move_to_end(uri)
+            if (file := held.get(uri)) and file.storage is storage:
+                held.move_to_end(uri)
                 file.users += 1
                 return file
-        opened = _OpenFile(self.file_io.new_input_stream(uri))  # May be slow, so unlocked.
+        stream = RemoteStream(storage, uri) if storage else LocalStream(uri)  # Slow, so unlocked.
+        # Its place and time of change also move when it is linked or its mode is set.
+        if self._versions.setdefault(uri, stream.version)[:2] != stream.version[:2]:
+            stream.close()
+            raise StorageError(f"The file {uri} has changed since it was first read.")
         with self._lock:
-            file = self._open.setdefault(uri, opened)
+            if (file := held.get(uri)) is None or file.storage is not storage:
+                file = held[uri] = _OpenFile(stream, storage)
             file.users += 1
-        if file is not opened:
-            opened.stream.close()
+        if file.stream is not stream:
+            stream.close()
         return file
 
-    def _close_surplus(self) -> None:
-        if (surplus := len(self._open) - self._max_open) > 0:
-            for uri in [uri for uri, file in self._open.items() if not file.users][:surplus]:
-                self._open.pop(uri).stream.close()
 
-    def __del__(self) -> None:
-        for file in getattr(self, "_open", {}).values():
-            file.stream.close()
+_jitter = random.SystemRandom()  # Leaves the user's seeded generator alone.
+
+
+def _is_missing(error: Exception) -> bool:
+    return isinstance(error, FileNotFoundError) or "NO_SUCH_KEY" in str(error)

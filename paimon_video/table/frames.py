@@ -1,117 +1,160 @@
 """The frame index: all that one scan of a snapshot leaves in memory."""
 
+import functools
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pypaimon.multimodal.blob_read import fetch_blob_bodies
-from pypaimon.schema.data_types import is_array_blob_type, is_blob_file_type, is_map_blob_type
+from pypaimon.schema.data_types import is_blob_file_type
 
 from paimon_video.errors import DataError
 from paimon_video.process import ProcessLocal
-from paimon_video.table.cells import Int64s, VideoCells, VideoCellsBuilder
+from paimon_video.table.cells import (
+    NULL,
+    Encoded,
+    FrameColumn,
+    Int64s,
+    Located,
+    Runs,
+    VideoCells,
+)
 from paimon_video.table.episodes import SequencesBuilder
-from paimon_video.table.expand import Expansion
+from paimon_video.table.expand import Count, Expansion
 from paimon_video.table.files import Files
-from paimon_video.table.images import ImageCellsBuilder
-from paimon_video.table.location import storage_errors
+from paimon_video.table.paths import is_local
 from paimon_video.table.selection import Selection
 from paimon_video.table.snapshot import PinnedScan
-from paimon_video.table.values import Values, is_array
+from paimon_video.table.stored import StoredColumn, descriptor_in
+from paimon_video.table.values import Values
+
+Columns = dict[str, FrameColumn | StoredColumn]
 
 
 class FrameIndex:
-    """The rows of a query, addressed by their position in (group key, order key) order."""
+    """The rows of a query, addressed by their position in (group key, order key) order.
+
+    Call `load` once before anything else. It needs `files` to count the frames of whole videos.
+    """
 
     def __init__(self, selection: Selection, *, split_at_gaps: bool, max_open_files: int) -> None:
         self.selection = selection
         self.name = selection.query.name
         self.group_key, self.order_key = selection.group_key, selection.order_key
         self._split_at_gaps = split_at_gaps
-        self._scan = scan = PinnedScan(selection.query, selection.scanned)
+        self._scan = scan = PinnedScan(selection.query, selection.scanned, selection.rows_at_once)
         if masked := sorted(scan.masked_columns & {self.group_key, self.order_key}):
             raise DataError(
                 f"The catalog masks {masked} of {self.name}, so its rows cannot be put in order."
             )
         self.snapshot_id, self.snapshot = scan.snapshot_id, scan.snapshot
         self.schema = scan.schema
-        self.files = ProcessLocal(partial(Files, pickle.dumps(scan.table.file_io), max_open_files))
-        self._paimon_types = {field.name: field.type for field in scan.table.fields}
-        self._load()
+        storage = pickle.dumps(scan.table.file_io), scan.table.table_path
+        self.files = ProcessLocal(partial(Files, *storage, max_open_files))
+        self._counts: dict[tuple[object, ...], Any] = {}
+        self.cells: dict[str, VideoCells] = {}
 
-    def _load(self) -> None:
-        selection, keys = self.selection, [self.group_key, self.order_key]
-        expansion = None
-        if selection.expand is not None:
-            expansion = Expansion(self.name, selection.expand, self.group_key)
-        builders = {name: self._builder(name) for name in selection.decodes}
-        self._expanded = {name for name in builders if is_array(self.schema.field(name).type)}
-        sequences = SequencesBuilder(self.name, *keys)
+    def load(self, count: Count) -> None:
+        def remembered(videos: Sequence[Encoded]) -> list[Any]:
+            new = [video for video in videos if video.key not in self._counts]
+            self._counts.update(zip((video.key for video in new), count(new), strict=True))
+            return [self._counts[video.key] for video in videos]
+
+        selection = self.selection
+        expansion = selection.expand and Expansion(selection, remembered)
+        columns = {
+            name: self._column(name) for name in selection.scanned if selection.is_media(name)
+        }
+        runs = {name: Runs() for name in selection.decodes}
+        sequences = SequencesBuilder(self.name, self.group_key, self.order_key)
 
         def batches() -> Iterator[pa.RecordBatch]:
             for batch in self._scan.batches():
-                sequences.add(*(expansion.keys(batch) if expansion else batch.select(keys).columns))
-                for name, builder in builders.items():
-                    expands = expansion if name in self._expanded else None
-                    builder.add(expands.elements(batch, name) if expands else batch.column(name))
+                groups, orders, located = (expansion.add if expansion else self._add)(
+                    batch, columns
+                )
+                sequences.add(groups, orders)
+                for name, each in runs.items():
+                    each.add(*located[name])
                 yield batch
 
-        plain = [self.schema.field(name) for name in selection.loaded if name not in builders]
+        plain = [self.schema.field(name) for name in selection.loaded if name not in runs]
         self._values = Values(pa.schema(plain), batches())
         if not sequences.rows:
             filtered = selection.query.predicate is not None or selection.query.limit is not None
             reason = "has no row that passes the filter" if filtered else "is empty"
             raise DataError(f"The table {self.name} {reason}, so there is nothing to read.")
         self.sequences = sequences.build(self._split_at_gaps)
-        self.cells: dict[str, VideoCells] = {name: b.build() for name, b in builders.items()}
+        self.cells.update({name: each.cells(columns[name].sources) for name, each in runs.items()})
+        self.images = {name for name in runs if columns[name].holds == "images"}
+        sources = (source for name in runs for source in columns[name].sources)
+        self.is_remote = not all(is_local(source.uri) for source in sources)
         self._record_ends = expansion.ends() if expansion else None
-        spills = [getattr(owner, "spill", None) for owner in (self._values, *builders.values())]
+        spills = [owner.spill for owner in (self._values, *columns.values())]  # type: ignore[attr-defined]
         self._spills = [spill for spill in spills if spill is not None]
         pa.default_memory_pool().release_unused()
 
-    def _builder(self, column: str) -> VideoCellsBuilder | ImageCellsBuilder:
-        where = f"The column {column!r} of {self.name}"
-        if column in self.selection.query.video_columns:
-            return VideoCellsBuilder(where)
-        return ImageCellsBuilder(where, is_blob_file_type(self._paimon_types[column]))
+    def _column(self, name: str) -> FrameColumn | StoredColumn:
+        selection, where = self.selection, f"The column {name!r} of {self.name}"
+        checked = functools.lru_cache(64)(partial(selection.paths.checked, where=where))
+        if name in selection.query.video_columns:
+            return FrameColumn(where, checked)
+        return StoredColumn(where, selection.holds(name), checked, self.files.get().read)
+
+    def _add(
+        self, batch: pa.RecordBatch, columns: Columns
+    ) -> tuple[pa.Array, pa.Array, dict[str, Located]]:
+        located = {}
+        for name, column in columns.items():
+            located[name] = ids, _ = column.locate(batch.column(name))
+            if column.holds == "videos":
+                frames = batch.column(self.selection.decodes[name].frame_column or self.order_key)
+                if pa.types.is_integer(frames.type):  # If not, the order key is refused.
+                    is_null = frames.is_null().to_numpy(zero_copy_only=False)
+                    numbers = frames.fill_null(0).cast(pa.int64()).to_numpy()
+                    located[name] = np.where(is_null, NULL, ids), numbers
+        return batch.column(self.group_key), batch.column(self.order_key), located
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         if any(spill.is_lost for spill in self._spills):
-            self._load()
-
-    def _rows(self, column: str, positions: Int64s) -> Int64s:
-        rows = self.sequences.rows(positions)
-        if self._record_ends is None or column in self._expanded:
-            return rows
-        return np.searchsorted(self._record_ends, rows, side="right")
+            self.load(lambda videos: [])  # Every count is remembered.
 
     def take(self, column: str, positions: Int64s) -> pa.Array:
-        return self._values.take(column, self._rows(column, positions))
+        rows = self.sequences.rows(positions)
+        if self._record_ends is not None:
+            rows = np.searchsorted(self._record_ends, rows, side="right")
+        return self._values.take(column, rows)
 
     def to_list(self, column: str, positions: Int64s, blob_parallelism: int) -> list[Any]:
         """Return fresh Python values, with the bodies of BLOBs fetched."""
         values: list[Any] = self.take(column, positions).to_pylist()
-        kind = self._paimon_types[column]
-        if not is_blob_file_type(kind):
+        if not is_blob_file_type(self._scan.table.field_dict[column].type):
             return values
-        with storage_errors(f"Cannot read the column {column!r} of {self.name}"):
-            bodies = fetch_blob_bodies(
-                self.files.get().file_io,
-                {column: values},
-                [column],
-                blob_parallelism,
-                [column] if is_map_blob_type(kind) else (),
-                [column] if is_array_blob_type(kind) else (),
-            )
-        return list(bodies[column])
+        files, where = self.files.get(), f"The column {column!r} of {self.name}"
 
-    def locate(self, column: str, positions: Int64s) -> tuple[Int64s, Int64s]:
-        """Return the video id and the frame number that each row's descriptor holds."""
-        return self.cells[column].lookup(self._rows(column, positions))
+        def fetched(value: Any) -> Any:
+            if isinstance(value, list):
+                return [fetched(item) for item in value]
+            if isinstance(value, tuple):  # An entry of a map.
+                return value[0], fetched(value[1])
+            if value is None or (found := descriptor_in(value)) is None:
+                return value
+            uri = self.selection.paths.checked(found.uri, where)
+            length = found.length if found.length >= 0 else files.size(uri) - found.offset
+            return files.read(uri, found.offset, length) if length else b""
+
+        if is_local(self._scan.table.table_path):
+            return [fetched(value) for value in values]
+        with ThreadPoolExecutor(blob_parallelism) as executor:
+            return list(executor.map(fetched, values))
+
+    def locate(self, column: str, positions: Int64s) -> Located:
+        """Return the video id and the frame number of each row."""
+        return self.cells[column].lookup(self.sequences.rows(positions))
 
     def describe(self, column: str, position: int) -> str:
         group, order = self.sequences.identify(position)

@@ -23,6 +23,11 @@ from paimon_video.errors import (
 Location = str | os.PathLike[str]
 Options = Mapping[str, str] | None
 
+EXPIRED = (
+    "Its snapshot may have expired. To keep a snapshot's files, pin a tag and read that: "
+    "pv.pin(source, 'name')."
+)
+
 _URI = re.compile(r"[a-z][a-z0-9+.-]+:/")
 _TABLE_PATH = re.compile(r"(?P<warehouse>.*)/(?P<database>[^/]+)\.db/(?P<table>[^/]+)/*")
 
@@ -55,6 +60,8 @@ def resolve(location: Location, options: Options) -> tuple[Any, str]:
     if not isinstance(location, str | os.PathLike):
         raise ArgumentTypeError(f"A table's location is a str or a Path, not {location!r}.")
     text, settings = os.fspath(location), dict(options or {})
+    if re.match(r"[^/]*//[^/]*@", text):
+        raise ArgumentError("A location must not hold credentials. Pass them in options=.")
     if os.sep in text or "/" in text:
         match = _TABLE_PATH.fullmatch(absolute(text).replace(os.sep, "/"))
         if match is None or "." in match["database"] + match["table"]:
@@ -96,13 +103,13 @@ def absolute(path: str) -> str:
 
 
 @contextmanager
-def storage_errors(doing: str) -> Iterator[None]:
+def storage_errors(doing: str, if_missing: str = "") -> Iterator[None]:
     """Turn whatever pypaimon raises into an error of ours that says what was being done."""
     try:
         yield
     except (PaimonVideoError, MemoryError):
         raise
     except FileNotFoundError as error:
-        raise NotFoundError(f"{doing}: {error}") from error
+        raise NotFoundError(f"{doing}: {error}. {if_missing}".strip()) from error
     except Exception as error:
         raise StorageError(f"{doing}: {error}") from error

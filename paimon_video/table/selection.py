@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 
@@ -10,10 +10,13 @@ from paimon_video import checks
 from paimon_video.errors import ArgumentError, ArgumentTypeError
 from paimon_video.options import Decode
 from paimon_video.table.group import Depth, Group, feature_of, is_group
+from paimon_video.table.paths import AllowedPaths, PathRules
 from paimon_video.table.query import Query
 from paimon_video.table.values import is_array
 
 GROUP_KEY, ORDER_KEY = "episode_index", "frame_index"
+
+_DECODABLE = pa.binary(), pa.large_binary(), pa.string()
 
 DecodeArgument = Decode | Mapping[str, Decode] | None
 
@@ -26,6 +29,7 @@ class Selection:
     columns: list[str]
     decodes: dict[str, Decode]
     expand: str | None
+    paths: PathRules
     depths: dict[str, Depth]  # Decoded raw, and then turned into millimetres.
     extra: tuple[str, ...] = ()  # Loaded, but no part of a sample.
 
@@ -36,10 +40,25 @@ class Selection:
     @property
     def scanned(self) -> list[str]:
         first = [self.group_key, self.expand or self.order_key]
-        return [name for name in dict.fromkeys(first + self.loaded) if name in self.query.columns]
+        numbers = [options.frame_column for options in self.decodes.values()]
+        names = dict.fromkeys([*first, *self.loaded, *numbers])
+        return [name for name in names if name and name in self.query.columns]
 
-    def is_images(self, column: str) -> bool:
-        return column not in self.query.video_columns
+    @property
+    def rows_at_once(self) -> int | None:
+        """Rows that hold whole sequences are large."""
+        kinds = [self.query.schema.field(name).type for name in self.scanned if self.is_media(name)]
+        is_inline = pa.binary() in (kind.value_type if is_array(kind) else kind for kind in kinds)
+        return (16 if self.expand else 256) if is_inline else None
+
+    def is_media(self, column: str) -> bool:
+        return column in self.decodes or column == self.expand
+
+    def holds(self, column: str) -> Literal["images", "videos"] | None:
+        """Return what a column of paths or bytes holds, if the arguments tell."""
+        if is_array(self.query.schema.field(column).type):
+            return "images"
+        return "videos" if column == self.expand or self.decodes[column].frame_column else None
 
 
 def select(
@@ -49,13 +68,15 @@ def select(
     order_key: str,
     decode: DecodeArgument,
     expand: str | None,
+    allowed_paths: AllowedPaths = None,
     *,
     keys: bool = False,
 ) -> Selection:
     """`keys` lets `columns` name the group and order keys too."""
     known, owner = query.columns, f"the table {query.name}"
     if expand is None:
-        checks.known_columns([order_key], known, "order_key", owner)
+        hint = " If each row holds a whole video, pass expand=."
+        checks.known_columns([order_key], known, "order_key", owner, hint)
     else:
         checks.known_columns([expand], known, "expand", owner)
     if expand is None or group_key != GROUP_KEY:  # Expanded rows can go by their position.
@@ -74,10 +95,10 @@ def select(
             "every sample has its group and order keys already."
         )
     decodes = _decodes(query, names, decode, expand)
-    depths = _depths(query, decodes)
+    paths, depths = PathRules(query.table.table_path, allowed_paths), _depths(query, decodes)
     for name in depths:
         decodes[name] = replace(decodes[name], mode="raw", backend="pyav")
-    return Selection(query, group_key, order_key, names, decodes, expand, depths)
+    return Selection(query, group_key, order_key, names, decodes, expand, paths, depths)
 
 
 def _depths(query: Query, decodes: dict[str, Decode]) -> dict[str, Depth]:
@@ -112,11 +133,10 @@ def _decodes(
 ) -> dict[str, Decode]:
     shared = decode if isinstance(decode, Decode) else Decode()
     named = {} if isinstance(decode, Decode) else checks.column_mapping(decode, columns, "decode")
-    schema = query.schema
-    if expand is not None and not is_array(schema.field(expand).type):
-        raise ArgumentError(
-            f"expand takes an array of images, which {expand!r} of {query.name} is not."
-        )
+    if expand in query.video_columns:
+        raise ArgumentError(f"{expand!r} of {query.name} has a row for each frame; drop expand=.")
+    if expand is not None:
+        _check_stored(query, expand, Decode(), expand)
     decodes = {
         name: named.get(name, shared)
         for name in columns
@@ -129,22 +149,22 @@ def _decodes(
         if not isinstance(options, Decode):
             raise ArgumentTypeError(f"decode[{name!r}] must be a Decode, not {options!r}.")
         if name not in query.video_columns:
-            _check_images(
-                f"The column {name!r} of {query.name}", schema.field(name), options, expand
-            )
+            _check_stored(query, name, options, expand)
+        elif options.frame_column and name in named:
+            raise ArgumentError(f"The cells of {name!r} hold their frames; drop frame_column=.")
     return decodes
 
 
-def _check_images(where: str, field: pa.Field, options: Decode, expand: str | None) -> None:
-    kind = field.type.value_type if is_array(field.type) else field.type
-    if not (pa.types.is_binary(kind) or pa.types.is_large_binary(kind)):
+def _check_stored(query: Query, column: str, options: Decode, expand: str | None) -> None:
+    where, kind = f"The column {column!r} of {query.name}", query.schema.field(column).type
+    if (kind.value_type if is_array(kind) else kind) not in _DECODABLE:
         raise ArgumentError(
-            f"{where} is {field.type}, which cannot be decoded. Video columns can, and BLOB or "
-            "BINARY columns of images, or arrays of those."
+            f"{where} is {kind}, which cannot be decoded. Video columns can, and BLOB, BINARY or "
+            "path columns of videos or images, or arrays of images."
         )
-    if is_array(field.type) and expand is None:
-        raise ArgumentError(f"{where} holds a sequence in each row. Pass expand={field.name!r}.")
-    if options.on_gpu:
-        raise ArgumentError(
-            f"{where} holds images, which are decoded on the CPU. Use WindowLoader(device=...)."
-        )
+    if is_array(kind) and expand is None:
+        raise ArgumentError(f"{where} holds a sequence in each row. Pass expand={column!r}.")
+    if (numbers := options.frame_column) is not None:
+        checks.known_columns([numbers], query.columns, "frame_column", f"the table {query.name}")
+        if expand is not None or not pa.types.is_integer(query.schema.field(numbers).type):
+            raise ArgumentError("frame_column takes a column of integers, and no expand=.")

@@ -9,8 +9,9 @@ from pypaimon.read.push_down_utils import predicate_field_names
 from pypaimon.snapshot.time_travel_util import TimeTravelUtil
 from pypaimon.utils.range import Range
 
-from paimon_video.table.location import storage_errors
+from paimon_video.table.location import EXPIRED, storage_errors
 from paimon_video.table.query import Query
+from paimon_video.table.renames import follow_renames
 
 _MAX_ROW_RANGES = 10_000
 
@@ -29,13 +30,18 @@ def snapshot_of(table: Any, planned: int | None = None) -> Any:
 class PinnedScan:
     """The files of one snapshot that hold `columns`. Later commits do not change them."""
 
-    def __init__(self, query: Query, columns: Sequence[str]) -> None:
+    def __init__(
+        self, query: Query, columns: Sequence[str], rows_at_once: int | None = None
+    ) -> None:
         self._query = query
         self._columns = list(columns)
         self._doing = f"Cannot read the table {query.name}"
-        with storage_errors(self._doing):
-            self.table = query.table.copy_without_time_travel({"blob-as-descriptor": "true"})
+        with storage_errors(self._doing, EXPIRED):
+            settings = {"read.batch-size": str(rows_at_once)} if rows_at_once else {}
+            settings["blob-as-descriptor"] = "true"
+            self.table = query.table.copy_without_time_travel(settings)
             plan = self._builder(self._columns).new_scan().plan()
+            follow_renames(self.table, plan.splits())
             self.snapshot_id: int | None = plan.snapshot_id
             self.snapshot = self.snapshot_id and snapshot_of(self.table, self.snapshot_id)
             self._splits = self._narrowed(plan) or plan.splits()
@@ -48,7 +54,7 @@ class PinnedScan:
         return {name for rule in rules if rule for name in rule.column_masking or ()}
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        with storage_errors(self._doing):
+        with storage_errors(self._doing, EXPIRED):
             yield from self._read(self._columns, self._splits)
 
     def to_table(self) -> pa.Table:
@@ -91,4 +97,5 @@ class PinnedScan:
         )
         scan = self._builder(self._columns).new_scan()
         narrowed = scan.with_row_ranges([Range(first, last) for first, last in bounds]).plan()
+        follow_renames(self.table, narrowed.splits())
         return list(narrowed.splits()) if narrowed.snapshot_id == plan.snapshot_id else None

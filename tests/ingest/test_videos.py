@@ -182,7 +182,7 @@ def test_a_failed_commit_shows_no_row(tmp_path, monkeypatch):
     table = tables.imported(tmp_path, A)
     with monkeypatch.context() as patch:
         patch.setattr(BatchTableCommit, "commit", lambda *_: 1 / 0)
-        with pytest.raises(pv.PaimonVideoError, match=r"Cannot import into default\.t"):
+        with pytest.raises(pv.PaimonVideoError, match=r"Cannot commit to default\.t"):
             tables.imported(tmp_path, B)
     assert table.scan().to_arrow().num_rows == 60
 

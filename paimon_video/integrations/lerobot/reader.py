@@ -111,10 +111,7 @@ class PaimonReader(BaseDatasetReader):  # type: ignore[misc]
             return []
         recipe = self._windows._recipe
         numbers = np.array([self._windows._checked(index) for index in indices])
-        read = Batch(recipe, numbers, 0, 0, self._allocate.get())
-        for task in read.tasks(recipe.decoded.engine.get(), in_order=False):
-            task()
-        batch = read.result()
+        batch = Batch(recipe, numbers, 0, 0, self._allocate.get()).read()
         self._add_keys(batch)
         fields = {name: self._field(name, batch[name]) for name in self._dtypes}
         fields |= {f"{name}_is_pad": batch[f"{name}_is_pad"] for name in self._offsets}

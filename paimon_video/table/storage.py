@@ -1,0 +1,121 @@
+"""Open a file for ranged reads, on local disk or through pypaimon's storage."""
+
+import os
+import pickle
+import stat
+import threading
+import weakref
+from typing import Any, Protocol
+from urllib.parse import urlparse
+
+from pyarrow import fs
+from pypaimon.common.file_io import FileIO, pread, supports_pread
+
+from paimon_video.errors import StorageError
+from paimon_video.table.paths import is_local, normalized
+
+STALL_OPTION, _STALL_SECONDS = "paimon-video.stall-seconds", 10.0
+
+_SCHEMES = "s3", "oss", "gs", "hdfs", "viewfs"
+
+
+class Stream(Protocol):
+    size: int
+    version: tuple[Any, ...]  # Changes when the file is rewritten.
+
+    def read(self, offset: int, length: int) -> bytes: ...
+
+    def close(self) -> None: ...
+
+
+class LocalStream:
+    def __init__(self, uri: str) -> None:
+        self._handle = os.open(normalized(uri), os.O_RDONLY | os.O_NONBLOCK)  # A pipe would block.
+        self._close = weakref.finalize(self, os.close, self._handle)
+        self._close.atexit = False
+        status = os.fstat(self._handle)
+        if not stat.S_ISREG(status.st_mode):
+            self.close()
+            raise StorageError(f"Cannot read {uri}: it is no regular file.")
+        self.size = status.st_size
+        # A copy can keep the size and the time of modification.
+        self.version: tuple[Any, ...] = (
+            self.size,
+            status.st_mtime_ns,
+            status.st_ino,
+            status.st_ctime_ns,
+        )
+
+    def read(self, offset: int, length: int) -> bytes:
+        return os.pread(self._handle, length, offset)
+
+    def close(self) -> None:
+        self._close()
+
+
+class RemoteStream:
+    """Opening costs one request, and so does each read."""
+
+    def __init__(self, file_io: Any, uri: str) -> None:
+        self._file_io, self._uri = file_io, uri
+        self._stream = file_io.new_input_stream(uri)
+        known = self._stream.metadata() if hasattr(self._stream, "metadata") else {}
+        if "ETag" in known:
+            self.size: int = self._stream.size()
+            self.version: tuple[Any, ...] = self.size, known["ETag"]
+        else:
+            status = file_io.get_file_status(uri)
+            self.size, self.version = status.size, (status.size, str(status.mtime))
+
+    def read(self, offset: int, length: int) -> bytes:
+        if supports_pread(self._stream):
+            return bytes(pread(self._stream, length, offset))
+        return bytes(self._file_io.read_file_range(self._uri, offset, length))
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+class Storages:
+    """One process's clients: the table's own, and one for each other place that its rows name."""
+
+    def __init__(self, pickled_file_io: bytes, table_path: str) -> None:
+        # An S3 client inherited through a fork returns wrong bytes, so each process makes one.
+        self._own = pickle.loads(pickled_file_io)
+        self._by_place = {_place(table_path): self._own}
+        self._lock = threading.Lock()
+
+    def of(self, uri: str) -> Any:
+        """Return None for local disk. The client changes when a catalog's token is renewed."""
+        if is_local(uri):
+            return None
+        place = _place(uri)
+        with self._lock:
+            if place not in self._by_place:
+                if place[0] not in _SCHEMES:
+                    raise StorageError(f"Cannot read {uri}: only files and {_SCHEMES} are read.")
+                self._by_place[place] = FileIO.get(uri, self._own.properties)
+            file_io = self._by_place[place]
+            if hasattr(file_io, "try_to_refresh_token"):
+                file_io = file_io.file_io()
+            if not hasattr(file_io, "is_impatient"):
+                _make_impatient(file_io)
+            return file_io
+
+
+def _place(uri: str) -> tuple[str, str]:
+    parsed = urlparse(normalized(uri))
+    return parsed.scheme, parsed.netloc
+
+
+def _make_impatient(file_io: Any) -> None:
+    """pypaimon's S3 client waits out a stall for a minute, ten times. `Files` retries instead."""
+    if isinstance(client := getattr(file_io, "filesystem", None), fs.S3FileSystem):
+        seconds = float(file_io.properties.to_map().get(STALL_OPTION, _STALL_SECONDS))
+        settings = client.__reduce__()[1][0] | {
+            "request_timeout": seconds,
+            "connect_timeout": seconds,
+            "retry_strategy": fs.AwsStandardS3RetryStrategy(max_attempts=1),
+        }
+        file_io.filesystem = fs.S3FileSystem(**settings)
+    file_io.is_impatient = True

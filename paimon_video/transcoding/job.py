@@ -1,0 +1,94 @@
+"""The share of a transcode that one thread or one worker does."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from paimon_video.decode.engine import Next
+from paimon_video.errors import DataError
+from paimon_video.ingest.commit import Part, stage
+from paimon_video.ingest.files import VideoFile, check_video
+from paimon_video.reader.columns import DecodedColumns
+from paimon_video.reader.request import FrameRequest
+from paimon_video.reader.values import BLOB_PARALLELISM
+from paimon_video.table.cells import NULL, Int64s
+from paimon_video.table.location import storage_errors
+from paimon_video.transcoding.encoder import Encoding, Loss
+
+_FRAMES_AT_ONCE = 32
+_USUAL_FPS = 30  # For images, and videos of one frame.
+
+
+@dataclass(frozen=True)
+class Job:
+    decoded: DecodedColumns
+    table: Any
+    schema: pa.Schema
+    encoding: Encoding
+
+    def __call__(self, sequences: range) -> tuple[list[Any], dict[str, Loss]]:
+        """Write these episodes. Return the commit's messages, and each column's loss."""
+        losses = dict.fromkeys(self.decoded.options, Loss())
+        doing = "Cannot keep the encoded videos in TMPDIR"
+        with storage_errors(doing), tempfile.TemporaryDirectory(prefix="paimon-video-") as scratch:
+            parts = (self._part(number, Path(scratch), losses) for number in sequences)
+            return stage(self.table, parts), losses
+
+    def _part(self, number: int, scratch: Path, losses: dict[str, Loss]) -> Part:
+        index = self.decoded.index
+        positions = index.sequences.starts[number] + np.arange(index.sequences.lengths[number])
+        columns: list[Any] = []
+        files: list[VideoFile] = []
+        for place, field in enumerate(self.schema):
+            name = field.name
+            if name == index.group_key:
+                columns.append(index.sequences.keys.take(np.full(len(positions), number)))
+            elif name == index.order_key:
+                columns.append(pa.array(index.sequences.orders(positions)))
+            elif name in losses:
+                cells: list[bytes | None] = [None] * len(positions)
+                shown = np.flatnonzero(index.locate(name, positions)[0] != NULL)
+                if len(shown):
+                    path, fps = scratch / f"{number}-{place}.mp4", self._fps(name, positions[shown])
+                    loss = self.encoding.encode(self._pictures(name, positions[shown]), fps, path)
+                    losses[name] = losses[name].plus(loss)
+                    files.append(check_video(str(path)))
+                    for row, cell in zip(shown, files[-1].cells(range(len(shown))), strict=True):
+                        cells[row] = cell
+                columns.append(pa.array(cells, field.type))
+            elif "large_binary" in str(field.type):
+                columns.append(
+                    pa.array(index.to_list(name, positions, BLOB_PARALLELISM), field.type)
+                )
+            else:
+                columns.append(index.take(name, positions))
+        arrays = [column.cast(f.type) for column, f in zip(columns, self.schema, strict=True)]
+        return Part(pa.Table.from_arrays(arrays, schema=self.schema), files)
+
+    def _read(self, column: str, positions: Int64s) -> FrameRequest:
+        request = FrameRequest(self.decoded, column, positions[None], "batch")
+        for task in request.tasks(self.decoded.engine.get(), Next(follows=True)):
+            task()
+        return request
+
+    def _fps(self, column: str, positions: Int64s) -> float:
+        seconds = self._read(column, positions[:2]).seconds()[0]
+        step = seconds[-1] - seconds[0]
+        return min(round(1 / step, 2), 240) if 0 < step < 100 else _USUAL_FPS
+
+    def _pictures(self, column: str, positions: Int64s) -> Iterator[NDArray[Any]]:
+        shape = None
+        for start in range(0, len(positions), _FRAMES_AT_ONCE):
+            part = (
+                self._read(column, positions[start : start + _FRAMES_AT_ONCE]).result()[0].numpy()
+            )
+            if (shape := shape or part.shape[1:]) != part.shape[1:]:
+                where = self.decoded.index.describe(column, int(positions[start]))
+                raise DataError(f"The resolution changes near {where}. Pass size=(height, width).")
+            yield from part[:, :1] if self.decoded.options[column].mode == "raw" else part

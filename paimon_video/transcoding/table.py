@@ -1,0 +1,156 @@
+"""Plan a transcode, and commit it."""
+
+import copy
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import pyarrow as pa
+from pypaimon.multimodal.table import MultimodalTable
+
+from paimon_video.errors import ArgumentError
+from paimon_video.ingest.commit import commit_staged, latest_snapshot, lost_race
+from paimon_video.ingest.spread import Spread, shares
+from paimon_video.ingest.writer import create_table
+from paimon_video.lerobot_io import companions
+from paimon_video.lerobot_io.features import BOOKKEEPING, schema_of
+from paimon_video.lerobot_io.meta import Meta
+from paimon_video.options import Decode
+from paimon_video.reader.columns import DecodedColumns
+from paimon_video.table import group
+from paimon_video.table.cells import NULL
+from paimon_video.table.location import Location, Options, find_table, resolve
+from paimon_video.table.paths import AllowedPaths
+from paimon_video.table.query import Query, Source
+from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, select
+from paimon_video.transcoding.encoder import Encoding, Loss
+from paimon_video.transcoding.job import Job
+
+_MOST_ROWS_A_SHARE = 20_000
+
+
+class Transcoded(NamedTuple):
+    """The copy, and each video column's PSNR in dB against the resized source, in RGB."""
+
+    table: MultimodalTable
+    psnr: dict[str, float]
+
+
+def transcode(
+    source: Source,
+    location: Location,
+    *,
+    size: int | tuple[int, int] | None = None,
+    codec: Literal["h264", "hevc", "av1"] = "h264",
+    gop: int = 2,
+    crf: int = 23,
+    decode: Mapping[str, Decode] | None = None,
+    expand: str | None = None,
+    group_key: str = GROUP_KEY,
+    order_key: str = ORDER_KEY,
+    allowed_paths: AllowedPaths = None,
+    options: Options = None,
+    source_options: Options = None,
+    ray: bool = False,
+    progress: bool = True,
+) -> Transcoded:
+    """Write the rows of `source` to a new table, with a newly encoded video for each episode.
+
+    Args:
+        size: as for `Decode`.
+        gop: frames from one keyframe to the next. Short is quick to read in uniform order.
+        crf: the encoder's quality; lower is better and larger.
+        decode: names further columns, of paths, whole videos or images, that become video columns.
+        source_options: the catalog's options for `source`, if they are not those in `options`.
+        ray: spread the work over the Ray cluster.
+    """
+    encoding, spread = Encoding(codec, gop, crf), Spread(ray, progress)
+    is_location = isinstance(source, str | os.PathLike)
+    query = Query.of(source, source_options or (options if is_location else None))
+    catalog, name = resolve(location, options)
+    if (left := find_table(catalog, name)) is not None:
+        how = (
+            "is left from a transcode that was cut off"
+            if latest_snapshot(left) is None
+            else "exists"
+        )
+        raise ArgumentError(f"The table {name} {how}. Drop it, or choose another location.")
+    columns = list(query.projection or query.columns)
+    selection = select(
+        query, columns, group_key, order_key, decode, expand, allowed_paths, keys=True
+    )
+    decodes = {n: replace(d, size=d.size or size) for n, d in selection.decodes.items()}
+    if not decodes:
+        raise ArgumentError(f"{query.name} has no video column. Name one in decode= or expand=.")
+    for column, given in decodes.items():
+        is_depth_video = column in selection.depths and column in query.video_columns
+        if given.mode != "rgb" and not is_depth_video:
+            raise ArgumentError(
+                f"Only RGB is transcoded. Leave {column!r} out of decode= to copy it."
+            )
+    decoded = DecodedColumns(replace(selection, decodes=decodes, depths={}), "split")
+    meta = _meta(decoded, encoding) if group.is_group(query.table) else None
+    schema = _schema(decoded, meta)
+    settings = companions.options_for(catalog, name, meta) if meta else {}
+    table = create_table(catalog, name, schema, list(decodes), settings)
+    lengths = decoded.index.sequences.lengths
+
+    def last_step() -> None:
+        if latest_snapshot(table) is not None:
+            raise lost_race(table)
+        if meta is not None:
+            companions.write_meta(table, meta, int(lengths.sum()), [])
+
+    try:
+        job = Job(decoded, table.raw_table, schema, encoding)
+        results = spread(job, shares(lengths.tolist(), _MOST_ROWS_A_SHARE), "Transcoding")
+        commit_staged(table, [m for messages, _ in results for m in messages], last_step)
+    except BaseException:
+        companions.clean_up(table, is_new=True)
+        raise
+    if meta is not None:
+        companions.index_for_pypaimon(table)
+    losses = {n: functools.reduce(Loss.plus, (each[n] for _, each in results)) for n in decodes}
+    return Transcoded(table, {column: loss.psnr for column, loss in losses.items()})
+
+
+def _schema(decoded: DecodedColumns, meta: Meta | None) -> pa.Schema:
+    index, query = decoded.index, decoded.index.selection.query
+    described = schema_of(meta.info["features"]) if meta else pa.schema([])
+    fields = {
+        index.group_key: pa.field(index.group_key, index.sequences.keys.type),
+        index.order_key: pa.field(index.order_key, pa.int64()),
+    }
+    for name in index.selection.columns:
+        fields.pop(name, None)
+        fields[name] = query.schema.field(name)
+        if name in decoded.options:
+            is_feature = name in described.names
+            fields[name] = (
+                described.field(name) if is_feature else pa.field(name, pa.large_binary())
+            )
+    return pa.schema(fields.values())
+
+
+def _meta(decoded: DecodedColumns, encoding: Encoding) -> Meta | None:
+    """Return LeRobot's metadata for the copy, if it keeps the columns that LeRobot needs."""
+    index = decoded.index
+    if not BOOKKEEPING.keys() <= set(index.selection.columns):
+        return None
+    meta = companions.read_meta(group.Group(index.selection.query.table, index.snapshot))
+    known = copy.deepcopy(meta.info["features"])
+    features: dict[str, Any] = {n: f for n, f in known.items() if n in index.selection.columns}
+    for name in features.keys() & decoded.options:
+        (channels, height, width), _ = decoded.picture_type(name, NULL)
+        channels = 1 if decoded.options[name].mode == "raw" else channels
+        codec, layout = encoding.format_of((channels, height, width))
+        found = {"height": height, "width": width, "codec": codec, "pix_fmt": layout}
+        found |= {"g": encoding.gop, "crf": encoding.crf}
+        info = (features[name].get("info") or {}) | {f"video.{k}": v for k, v in found.items()}
+        is_channels_first = str((features[name].get("names") or [""])[0]).startswith("channel")
+        shape = [channels, height, width] if is_channels_first else [height, width, channels]
+        features[name] |= {"dtype": "video", "shape": shape, "info": info}
+    stats = {name: figures for name, figures in meta.stats.items() if name in features}
+    return meta._replace(info=meta.info | {"features": features}, stats=stats)

@@ -1,0 +1,174 @@
+import json
+import logging
+import multiprocessing
+import time
+import traceback
+
+import pyarrow as pa
+import pytest
+from pyarrow import fs
+from torch.utils.data import DataLoader
+
+import paimon_video as pv
+from paimon_video.ingest import lock
+from paimon_video.table import files
+from tests.support import clips, rest, robots, s3, tables
+from tests.support.needs import need
+from tests.support.truth import assert_frames, plain_decode
+
+PATHS = [clips.clip(name) for name in ("av1_gop2.mp4", "h264_bpyramid.mp4", "h264_open_gop.mkv")]
+LOCATION = "s3://lake/default.db/clips"
+
+
+@pytest.fixture(scope="module")
+def port(tmp_path_factory):
+    need(s3.is_installed(), "SeaweedFS's weed command")
+    with s3.server(tmp_path_factory.mktemp("s3")) as port:
+        pv.import_videos(PATHS, LOCATION, options=s3.options(port), progress=False)
+        yield port
+
+
+@pytest.fixture(scope="module")
+def running_proxy(port):
+    with s3.Proxy(port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def proxy(running_proxy):
+    running_proxy.reset()
+    return running_proxy
+
+
+def windows(proxy, **arguments):
+    options = s3.options(proxy.port) | {"paimon-video.stall-seconds": "1"}
+    return pv.ContiguousWindowDataset(
+        LOCATION, options=options, columns="video", window_size=2, output="tensors", **arguments
+    )
+
+
+def assert_right(batches, count):
+    seen = 0
+    for batch in batches:
+        for (episode, frame), video in zip(tables.keys_in([batch]), batch["video"], strict=True):
+            assert_frames(video, PATHS[episode], [frame, frame + 1])
+            seen += 1
+    assert seen == count
+
+
+@pytest.mark.parametrize("way", ["uniform", "local", "cache"])
+def test_reads_overlap(proxy, tmp_path, way):
+    dataset = windows(proxy, cache=pv.FrameCache(tmp_path, 1e8) if way == "cache" else None)
+    proxy.reset()
+    proxy.delay.value = 0.02
+    loader = pv.WindowLoader(dataset, 16, shuffle="local" if way == "local" else True, threads=1)
+    assert_right(loader, len(dataset))
+    assert proxy.most_at_once.value > 2
+
+
+def test_only_the_header_and_the_packets_needed_are_fetched(proxy):
+    dataset = windows(proxy)
+    dataset[0]
+    proxy.reset()
+    dataset[20]
+    assert proxy.requests.value == 1
+    assert proxy.bytes.value == sum(size for _, size, _ in tables.packet_ranges(PATHS[0])[20:22])
+
+
+@pytest.mark.parametrize("fault", s3.FAULTS)
+def test_faults_are_retried(proxy, fault):
+    dataset = windows(proxy, stride=3)
+    proxy.fault.value, proxy.fault_rate.value = s3.FAULTS.index(fault), 0.15
+    assert_right(pv.WindowLoader(dataset, 16, shuffle=True), len(dataset))
+    assert proxy.faults.value > 0
+
+
+def test_an_outage_ends_in_an_error_without_credentials(proxy, monkeypatch, caplog):
+    monkeypatch.setattr(files, "_FIRST_PAUSE_SECONDS", 0.001)
+    caplog.set_level(logging.DEBUG)
+    dataset = windows(proxy, on_error="mask")
+    proxy.fault.value, proxy.fault_rate.value = s3.FAULTS.index("503"), 1
+    with pytest.raises(OSError, match="episode_index 0, frame_index 3") as outage:
+        dataset[3]
+    assert proxy.faults.value == files.ATTEMPTS
+    proxy.reset()
+    assert_frames(dataset[3]["video"], PATHS[0], [3, 4])
+    with pytest.raises(OSError) as denied:
+        pv.open_table(LOCATION, options=s3.options(proxy.port) | {"s3.secret-key": s3.SECRET + "x"})
+    with pytest.raises(ValueError, match="options=") as inline:
+        pv.open_table(LOCATION.replace("//", f"//key:{s3.SECRET}@"))
+    said = [line for e in (outage, denied, inline) for line in traceback.format_exception(e.value)]
+    assert s3.SECRET not in repr(
+        [said, caplog.text, dataset, pv.WindowLoader(dataset, 1).state_dict()]
+    )
+
+
+def test_forked_workers_after_the_parent_has_read(proxy):
+    dataset = windows(proxy)
+    dataset[:]
+    loader = DataLoader(dataset, 8, True, num_workers=3, multiprocessing_context="fork", timeout=60)
+    assert_right(loader, len(dataset))
+
+
+def test_paths_and_datasets_in_a_bucket(port, tmp_path):
+    options = s3.options(port)
+    s3.client(port).create_dir("lake/raw/videos")
+    fs.copy_files(str(robots.V30), "lake/raw", destination_filesystem=s3.client(port))
+    table = pv.import_lerobot("s3://lake/raw", "s3://lake/default.db/robot", options=options)
+    robots.assert_holds(table, robots.truth(robots.V30))
+    video = robots.video_of(robots.V30, robots.TOP)
+    uri = f"s3a://lake/raw/{video.relative_to(robots.V30)}"
+    tables.create(tmp_path, [("uri", pa.string())]).add({"uri": [uri]})
+    arguments = {"options": options, "expand": "uri"}
+    reader = pv.FrameReader(tmp_path / "default.db/t", allowed_paths="s3://lake/raw", **arguments)
+    assert_frames(reader.read(0, [26, 3])["uri"], video, [26, 3])
+    with pytest.raises(PermissionError, match="allowed_paths"):
+        pv.FrameReader(tmp_path / "default.db/t", allowed_paths="s3://lake/ra", **arguments)
+
+
+def keep_importing(options, times):
+    while times:
+        try:
+            pv.import_videos(PATHS[0], "s3://lake/default.db/race", options=options, progress=False)
+            times -= 1
+        except OSError as error:
+            assert "Run it again" in str(error)
+
+
+def test_concurrent_imports_lose_nothing(port, caplog, monkeypatch):
+    options = s3.options(port)
+    keep_importing(options, 1)
+    assert "concurrent commits can lose data" in caplog.text
+    context = multiprocessing.get_context("fork")
+    writers = [context.Process(target=keep_importing, args=(options, 2)) for _ in range(3)]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join(120)
+    assert [writer.exitcode for writer in writers] == [0] * 3
+    monkeypatch.setattr(lock, "_SILENT_SECONDS", 0.2)
+    s3.client(port).open_output_stream("lake/default.db/race/paimon-video-lock/dead").close()
+    keep_importing(options, 1)
+    assert pv.FrameReader("s3://lake/default.db/race", options=options).episodes == list(range(8))
+
+
+def test_a_rest_catalogs_filter_mask_and_expiring_token(port, proxy):
+    def token(key, seconds):  # pypaimon renews a token an hour before its end.
+        expires = int((time.time() + 3600 + seconds) * 1000)
+        return {"token": s3.options(proxy.port, key), "expiresAtMillis": expires}
+
+    field = {
+        "name": "FIELD_REF",
+        "fieldRef": {"index": 0, "name": "episode_index", "type": "BIGINT"},
+    }
+    only_1 = {"kind": "LEAF", "transform": field, "function": "EQUAL", "literals": [1]}
+    auth = {"filter": [json.dumps(only_1)], "columnMasking": {"path": json.dumps({"name": "NULL"})}}
+    answers = {"auth": auth, "token": token(s3.KEYS[0], 2)}
+    with rest.catalog(
+        pv.open_table(LOCATION, options=s3.options(port)).raw_table, answers
+    ) as options:
+        dataset = pv.ContiguousWindowDataset("default.clips", options=options)
+        assert len(dataset) == len(plain_decode(PATHS[1])) and dataset[0]["path"] == [None]
+        time.sleep(max(answers["token"]["expiresAtMillis"] / 1000 - 3600 - time.time(), 0))
+        answers["token"], proxy.expired_key.value = token(s3.KEYS[1], 600), 0
+        assert_frames(dataset[50]["video"], PATHS[1], [50])

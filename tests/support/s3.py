@@ -1,0 +1,185 @@
+"""A real S3 server (SeaweedFS) on loopback, behind a proxy that adds delay and faults."""
+
+import asyncio
+import contextlib
+import json
+import multiprocessing
+import os
+import random
+import re
+import shutil
+import socket
+import struct
+import subprocess
+import time
+
+from pyarrow import fs
+
+SECRET = "hush-do-not-tell-0123456789"
+KEYS = "first-key", "second-key"
+FAULTS = "reset", "503", "short body", "stall"
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+def is_installed():
+    return shutil.which("weed") is not None
+
+
+def _free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [each.getsockname()[1] for each in sockets]
+
+
+def options(port, key=KEYS[0]):
+    return {
+        "s3.endpoint": f"http://127.0.0.1:{port}",
+        "s3.access-key": key,
+        "s3.secret-key": SECRET,
+        "s3.region": "us-east-1",
+        "s3.path-style-access": "true",
+    }
+
+
+def client(port):
+    return fs.S3FileSystem(
+        endpoint_override=f"http://127.0.0.1:{port}",
+        access_key=KEYS[0],
+        secret_key=SECRET,
+        region="us-east-1",
+        allow_bucket_creation=True,
+    )
+
+
+@contextlib.contextmanager
+def server(folder):
+    """Yield the port of a server that has the bucket `lake`."""
+    credentials = [{"accessKey": key, "secretKey": SECRET} for key in KEYS]
+    user = {
+        "name": "test",
+        "credentials": credentials,
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+    flags = [
+        f"{part}.port{kind}"
+        for part in ("s3", "master", "volume", "filer")
+        for kind in ("", ".grpc")
+    ]
+    ports = dict(zip(flags, _free_ports(len(flags)), strict=True))
+    line = ["weed", "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/s3.json"]
+    line += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"]
+    line += ["-master.volumeSizeLimitMB=512", "-volume.max=64", "-volume.minFreeSpace=0"]
+    line += [f"-{flag}={port}" for flag, port in ports.items()]
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(line, cwd=folder, stdout=log, stderr=log)
+    try:
+        deadline = time.monotonic() + 120
+        while not _is_ready(ports["s3.port"]):
+            assert process.poll() is None and time.monotonic() < deadline, (
+                folder / "log"
+            ).read_text()
+            time.sleep(0.3)
+        yield ports["s3.port"]
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _is_ready(port):
+    try:
+        socket.create_connection(("127.0.0.1", port), 1).close()
+        client(port).create_dir("lake")
+        with client(port).open_output_stream("lake/ready") as file:
+            file.write(b"yes")
+    except OSError:
+        return False
+    return True
+
+
+class Proxy:
+    """Runs in a process of its own, and keeps connections alive. Faults hit reads of videos."""
+
+    def __init__(self, upstream):
+        context = multiprocessing.get_context("spawn")
+        self._upstream = upstream
+        self._socket = socket.create_server(("127.0.0.1", 0), backlog=256)
+        self.port = self._socket.getsockname()[1]
+        self.delay, self.fault_rate = (context.Value("d", 0, lock=False) for _ in range(2))
+        self.fault, self.expired_key = (context.Value("i", -1, lock=False) for _ in range(2))
+        counters = (context.Value("q", 0, lock=False) for _ in range(5))
+        self.requests, self.bytes, self.faults, self.most_at_once, self._at_once = counters
+
+    def __enter__(self):
+        process = multiprocessing.get_context("spawn").Process(target=self._run, daemon=True)
+        process.start()
+        self._process = process
+        return self
+
+    def __exit__(self, *error):
+        self._process.kill()
+        self._process.join()
+        self._socket.close()
+
+    def reset(self):
+        for value in (self.delay, self.fault_rate, self.requests, self.bytes, self.faults):
+            value.value = 0
+        self.most_at_once.value, self.expired_key.value = 0, -1
+
+    def _run(self):
+        async def serve():
+            await (await asyncio.start_server(self._connection, sock=self._socket)).serve_forever()
+
+        self._random = random.Random(0)
+        asyncio.run(serve())
+
+    async def _connection(self, reader, writer):
+        upstream = await asyncio.open_connection("127.0.0.1", self._upstream)
+        with contextlib.suppress(asyncio.IncompleteReadError, OSError):
+            while await self._exchange(reader, writer, *upstream):
+                pass
+        writer.close()
+        upstream[1].close()
+
+    async def _exchange(self, reader, writer, answers, questions):
+        request = await reader.readuntil(b"\r\n\r\n")
+        assert request.startswith((b"GET", b"HEAD")), "Tests write straight to the server."
+        self.requests.value += 1
+        self._at_once.value += 1
+        self.most_at_once.value = max(self.most_at_once.value, self._at_once.value)
+        try:
+            await asyncio.sleep(self.delay.value)
+            questions.write(request)
+            head, body = await _response(answers, has_body=request.startswith(b"GET"))
+        finally:
+            self._at_once.value -= 1
+        is_video = b".video " in request.partition(b"\r\n")[0]
+        fault = None
+        if is_video and self._random.random() < self.fault_rate.value:
+            fault = FAULTS[self.fault.value]
+            self.faults.value += 1
+        if self.expired_key.value >= 0 and KEYS[self.expired_key.value].encode() in request:
+            writer.write(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
+        elif fault == "503":
+            writer.write(b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\n\r\n")
+        elif fault == "reset":
+            at_once = struct.pack("ii", 1, 0)
+            writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, at_once)
+        elif fault == "stall":
+            await reader.read()
+        else:
+            self.bytes.value += len(body) * is_video
+            writer.write(head + (body[: len(body) // 2] if fault else body))
+        await writer.drain()
+        return fault in (None, "503")
+
+
+async def _response(reader, has_body):
+    head = await reader.readuntil(b"\r\n\r\n")
+    if has_body and b"transfer-encoding: chunked" in head.lower():
+        return head, await reader.readuntil(b"\r\n0\r\n\r\n")
+    length = re.search(rb"(?i)content-length: (\d+)", head)
+    return head, await reader.readexactly(int(length[1]) if length and has_body else 0)
