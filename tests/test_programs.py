@@ -1,11 +1,9 @@
 """The demo, the examples and the README's code, run as a user runs them."""
 
 import re
-import runpy
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,20 +11,14 @@ from PIL import Image
 from tfrecord.writer import TFRecordWriter
 
 from tests.support import clips, images, robots, tables
+from tests.support.programs import ROOT, example
 
-ROOT = Path(__file__).parents[1]
 A, B = clips.clip("h264_bpyramid.mp4"), clips.clip("av1_gop2.mp4")
 
 
 def command(folder, *arguments):
     line = [sys.executable, "-m", "paimon_video", *map(str, arguments)]
     return subprocess.run(line, cwd=folder, capture_output=True, text=True, timeout=300)
-
-
-def example(name, *arguments):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", [name, *map(str, arguments)])
-        return runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
 
 @pytest.mark.parametrize("videos", [[], [A, clips.clip("rotation_90.mp4")]], ids=["made", "given"])

@@ -1,5 +1,6 @@
 """One snapshot of a query, planned once and read as a stream."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,9 +10,10 @@ from pypaimon.read.push_down_utils import predicate_field_names
 from pypaimon.snapshot.time_travel_util import TimeTravelUtil
 from pypaimon.utils.range import Range
 
+from paimon_video.errors import DataError, StorageError
 from paimon_video.table.location import EXPIRED, storage_errors
+from paimon_video.table.mends import follow_renames, known_cause
 from paimon_video.table.query import Query
-from paimon_video.table.renames import follow_renames
 
 _MAX_ROW_RANGES = 10_000
 
@@ -36,7 +38,7 @@ class PinnedScan:
         self._query = query
         self._columns = list(columns)
         self._doing = f"Cannot read the table {query.name}"
-        with storage_errors(self._doing, EXPIRED):
+        with self._explained():
             settings = {"read.batch-size": str(rows_at_once)} if rows_at_once else {}
             settings["blob-as-descriptor"] = "true"
             self.table = query.table.copy_without_time_travel(settings)
@@ -54,8 +56,18 @@ class PinnedScan:
         return {name for rule in rules if rule for name in rule.column_masking or ()}
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        with storage_errors(self._doing, EXPIRED):
+        with self._explained():
             yield from self._read(self._columns, self._splits)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            with storage_errors(self._doing, EXPIRED):
+                yield
+        except StorageError as error:
+            if cause := known_cause(self._query.table, self._columns, error.__cause__):
+                raise DataError(f"{self._doing}: {cause} ({error.__cause__})") from error
+            raise
 
     def to_table(self) -> pa.Table:
         parts = [pa.Table.from_batches([batch]).cast(self.schema) for batch in self.batches()]

@@ -204,3 +204,15 @@ def test_a_living_table(tmp_path):
         pack.unlink()
     with pytest.raises(FileNotFoundError, match=r"expired.*pv\.pin"):
         fresh[0]
+
+
+@pytest.mark.parametrize("blob", ["", "blob_"])
+def test_public_tables_that_java_altered(blob):
+    name = f"{blob}append_table_alter_table_with_cast_with_data_evolution"
+    if not (location := clips.SHARED / "tables/default.db" / name).exists():
+        pytest.skip("../shared/tables is absent")
+    keys = {"group_key": "key0", "order_key": "f3", "gaps": "split"}
+    samples = pv.ContiguousWindowDataset(location, columns="f2", **keys)[:]
+    assert [(s["f3"], str(s["f2"][0])) for s in samples[:2]] == [(100, "0.020"), (110, "11.120")]
+    with pytest.raises(pv.PaimonVideoError, match=r"type of \['f0'\] was changed"):
+        pv.ContiguousWindowDataset(location, columns="f0", **keys)
