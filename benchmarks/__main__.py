@@ -7,7 +7,19 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-NAMES = ("robot", "clips", "importing", "mixing", "scale", "lookup", "streams", "gpu", "chart")
+NAMES = (
+    "robot",
+    "clips",
+    "importing",
+    "mixing",
+    "scale",
+    "lookup",
+    "streams",
+    "s3",
+    "transcode",
+    "gpu",
+    "chart",
+)
 ON_REQUEST = ("lerobot",)  # It needs an environment of its own.
 
 

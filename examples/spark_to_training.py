@@ -1,6 +1,6 @@
-"""A Spark job that stores videos, then training on them: `spark_to_training.py FOLDER LAKE`.
+"""A Spark job that stores videos, then training on them: `spark_to_training.py JAR FOLDER LAKE`.
 
-FOLDER has a subfolder of MP4 files for each class.
+JAR is Paimon's Spark connector. FOLDER has a subfolder of MP4 files for each class.
 """
 
 import os
@@ -13,11 +13,9 @@ from pyspark.sql import functions as sql
 import paimon_video as pv
 from paimon_video.integrations.spark import frame_descriptors
 
-folder, lake = map(os.path.abspath, sys.argv[1:])
+connector, folder, lake = map(os.path.abspath, sys.argv[1:])
 spark = (
-    SparkSession.builder.config(
-        "spark.jars.packages", "org.apache.paimon:paimon-spark-4.0_2.13:2.1.0"
-    )
+    SparkSession.builder.config("spark.jars", connector)
     .config(
         "spark.sql.extensions", "org.apache.paimon.spark.extensions.PaimonSparkSessionExtensions"
     )

@@ -2,6 +2,7 @@
 
 import importlib.util
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -23,7 +24,6 @@ SETTINGS = {
     "spark.ui.enabled": "false",
     "spark.ui.showConsoleProgress": "false",
     "spark.sql.shuffle.partitions": "2",
-    "spark.jars.packages": "org.apache.paimon:paimon-spark-4.0_2.13:2.1.0",
     "spark.sql.extensions": "org.apache.paimon.spark.extensions.PaimonSparkSessionExtensions",
     "spark.sql.catalog.lake": "org.apache.paimon.spark.SparkCatalog",
 }
@@ -35,11 +35,22 @@ def lake(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def spark(lake):
-    need(importlib.util.find_spec("pyspark") and shutil.which("java"), "pyspark and Java 17")
+def connector():
+    """Only the jar, which bundles what it needs. Its POM would pull in a second Spark."""
+    need(importlib.util.find_spec("pyspark") and shutil.which("mvn"), "pyspark, Java 17 and Maven")
+    folder, name = clips.folder().parent, "paimon-spark-4.0_2.13"
+    if not (folder / f"{name}-2.1.0.jar").exists():
+        flags = f"-Dartifact=org.apache.paimon:{name}:2.1.0", f"-DoutputDirectory={folder}"
+        subprocess.run(["mvn", "-q", "-B", "dependency:copy", *flags], cwd=folder, check=True)
+    return str(folder / f"{name}-2.1.0.jar")
+
+
+@pytest.fixture(scope="module")
+def spark(lake, connector):
     from pyspark.sql import SparkSession
 
     own = {"spark.sql.catalog.lake.warehouse": f"file:{lake}", "spark.sql.warehouse.dir": str(lake)}
+    own["spark.jars"] = connector
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
         patch.setenv("PYSPARK_PYTHON", sys.executable)
@@ -65,6 +76,9 @@ def assert_as_spark_sees_it(spark, lake, name, version, **arguments):
     at = {"snapshot_id" if isinstance(version, int) else "tag_name": version}
     rows = spark.sql(f"SELECT * FROM {name} VERSION AS OF {version!r} ORDER BY name, frame_index")
     query = pv.open_table(lake / "default.db" / name).scan(**at)
+    if rows.isEmpty():  # With deletion vectors, rows appear only once they are compacted.
+        assert not query.to_list()
+        return
     samples = pv.ContiguousWindowDataset(query, group_key="name", gaps="split", **arguments)[:]
     for sample, row in zip(samples, rows.drop("clip").collect(), strict=True):
         for column, value in row.asDict().items():
@@ -104,6 +118,7 @@ def test_frame_rows_with_paths_through_every_change(spark, lake, name, options, 
             ON t.name = s.name AND t.frame_index = s.frame_index
             WHEN MATCHED THEN UPDATE SET n = 7 WHEN NOT MATCHED THEN INSERT *""",
         f"CALL sys.compact(table => '{name}')",
+        f"INSERT OVERWRITE {name} SELECT * FROM {name} WHERE frame_index != 4",
         f"ALTER TABLE {name} RENAME COLUMN label TO grade",
         f"ALTER TABLE {name} ADD COLUMN label INT",
         f"UPDATE {name} SET label = 9 WHERE name = 'b' AND frame_index = 0",
@@ -117,7 +132,7 @@ def test_frame_rows_with_paths_through_every_change(spark, lake, name, options, 
         assert_as_spark_sees_it(spark, lake, name, version, decode=decode)
     assert_frames(dataset.read("b", [1, 3])["clip"], B, [3, 9])
     query = pv.open_table(lake / "default.db" / name).scan().where("grade = -1")
-    assert pv.FrameReader(query, group_key="name").read("b", [1])["n"].tolist() == [50]
+    assert pv.FrameReader(query, group_key="name").read("b", [1], "n")["n"].tolist() == [50]
 
 
 def test_frame_cells_from_the_udf_through_every_change(spark, lake):
@@ -133,7 +148,7 @@ def test_frame_cells_from_the_udf_through_every_change(spark, lake):
     frames.createOrReplaceTempView("frames")
     for statement in (
         "INSERT INTO packs SELECT source, source, 0, n, n, clip FROM frames",
-        "INSERT INTO packs SELECT 'z' || source, source, 1, n - 50, n, clip FROM frames WHERE n > 49",
+        "INSERT INTO packs SELECT 'z' || source, source, 1, n - 9, n, clip FROM frames WHERE n > 8",
         "CALL sys.create_tag(table => 'packs', tag => 'early')",
         """MERGE INTO packs t USING (SELECT 3 n) s ON t.n = s.n
             WHEN MATCHED THEN UPDATE SET label = 5""",
@@ -174,7 +189,7 @@ def test_a_video_a_row_from_binary_file(spark, lake, name, value, options):
 def test_an_image_a_row(spark, lake, options):
     name, columns = f"images_{len(options)}", "episode_index INT, frame_index INT, clip BINARY"
     create(spark, name, columns, options)
-    values = [f"(0, {n}, X'{images.png(plain_decode(A)[n]).hex()}')" for n in (2, 0, 1)]
+    values = [f"(0, {n}, X'{images.as_png(plain_decode(A)[n]).hex()}')" for n in (2, 0, 1)]
     spark.sql(f"INSERT INTO {name} VALUES {', '.join(values)}")
     reader = pv.FrameReader(lake / "default.db" / name, decode={"clip": pv.Decode()})
     assert_frames(reader.read(0, [1, 2])["clip"], A, [1, 2])
@@ -184,6 +199,9 @@ def test_spark_labels_a_table_that_we_imported(spark, lake):
     pv.import_videos([A, B], lake / "default.db/ours", progress=False)
     assert spark.sql("SELECT count(video) FROM ours").first()[0] == 120
     spark.sql("ALTER TABLE ours ADD COLUMN label INT")
+    # The connector merges by the last snapshot's schema, so commit one that has the column.
+    spark.sql("ALTER TABLE ours SET TBLPROPERTIES ('snapshot.ignore-empty-commit' = 'false')")
+    spark.sql("INSERT INTO ours SELECT * FROM ours WHERE false")
     spark.sql("""MERGE INTO ours t USING (SELECT id FROM range(2)) s ON t.episode_index = s.id
         WHEN MATCHED THEN UPDATE SET label = 10 + s.id""")
     dataset = pv.ContiguousWindowDataset(lake / "default.db/ours", window_size=2)
@@ -196,16 +214,16 @@ def test_spark_labels_a_table_that_we_imported(spark, lake):
 def test_orc_manifests_are_refused_with_the_way_out(spark, lake):
     create(spark, "orc_manifest", "clip STRING", {"manifest.format": "orc"})
     spark.sql(f"INSERT INTO orc_manifest VALUES ('{A}')")
-    try:
-        reader = pv.FrameReader(lake / "default.db/orc_manifest", expand="clip")
-    except pv.PaimonVideoError as error:
-        assert "manifest.format" in str(error)
-    else:
-        assert_frames(reader.read(0, [5])["clip"], A, [5])
+    with pytest.raises(pv.PaimonVideoError, match="manifest.format=orc"):
+        pv.FrameReader(lake / "default.db/orc_manifest", expand="clip")
+    spark.sql("CREATE TABLE copied AS SELECT * FROM orc_manifest")
+    assert_frames(
+        pv.FrameReader(lake / "default.db/copied", expand="clip").read(0, [5])["clip"], A, [5]
+    )
 
 
-def test_the_example(spark, lake, tmp_path, capsys):
+def test_the_example(spark, connector, lake, tmp_path):
     for label, path in (("cats", A), ("dogs", clips.clip("rotation_90.mp4"))):
         (tmp_path / label).mkdir()
         shutil.copy(path, tmp_path / label / "a clip.mp4")
-    assert example("spark_to_training.py", tmp_path, lake)["loss"] < 0.5
+    assert example("spark_to_training.py", connector, tmp_path, lake)["loss"] < 0.5
