@@ -94,6 +94,7 @@ def run(scratch: Path) -> None:
             ratio = rates[f"{name}, bucket"] / rates[f"{name}, disk"]
             measure.report(f"{name}, bucket against disk", ratio, 0.7)
         report_traffic("pypaimon", proxy, runs["pypaimon, bucket"], SAMPLES)
+        report_traffic("local shuffle", proxy, runs["local shuffle, bucket"], len(in_bucket))
         remote.set_epoch(0)
         order: list[list[int]] = []
         size = report_traffic(

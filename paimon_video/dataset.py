@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from torch.utils.data import Dataset
 
-from paimon_video import checks
+from paimon_video import checks, notebook
 from paimon_video.batch import Batch, Recipe
 from paimon_video.cache.store import FrameCache
 from paimon_video.errors import ArgumentError, ArgumentTypeError, DataError, OutOfRangeError
@@ -154,6 +154,7 @@ class ContiguousWindowDataset(Dataset[Any]):
                 "With layout='CTHW', column_transforms and adapter need output='tensors': "
                 "a list of frames has time first."
             )
+        checks.one_of(gaps, "gaps", ("error", "split"))
         blob_parallelism = checks.integer(blob_parallelism, "blob_parallelism")
 
         decoded = DecodedColumns(selection, gaps, on_error, cache, decoder_memory, max_open_files)
@@ -205,6 +206,9 @@ class ContiguousWindowDataset(Dataset[Any]):
             f"<ContiguousWindowDataset: {len(self)} windows of {self.columns} from "
             f"{self._recipe.decoded.index.name} at snapshot {self.snapshot_id}>"
         )
+
+    def _repr_html_(self) -> str:
+        return notebook.summary(self._recipe)
 
     def _checked(self, index: Any) -> int:
         number = checks.as_integer(index)

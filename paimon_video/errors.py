@@ -1,5 +1,6 @@
 """Our errors. Each is also the built-in that a caller would expect."""
 
+import logging
 import re
 from collections.abc import Sequence
 
@@ -36,6 +37,16 @@ class DecodeError(DataError):
     """A video or one of its frames cannot be decoded. `on_error="mask"` covers these."""
 
 
+class LimitError(DecodeError):
+    """A video or an image is larger than anything that is read."""
+
+
+class EmptyError(DataError):
+    """There are no rows to read. `left_out` names the records whose videos were unreadable."""
+
+    left_out: Sequence[tuple[object, str]] = ()
+
+
 class StorageError(PaimonVideoError, OSError):
     """A file or table cannot be read or written."""
 
@@ -64,3 +75,18 @@ def report(problems: Sequence[tuple[str, PaimonVideoError]], summary: str) -> Pa
     error = type(problems[0][1])("\n".join([*lines, summary]))
     error.__cause__ = problems[0][1]
     return error
+
+
+def settle(
+    problems: Sequence[tuple[str, PaimonVideoError]],
+    total: int,
+    what: str,
+    skip: bool,
+    bad: int | None = None,
+) -> None:
+    """Raise all problems of an import at once, or warn of each if its `bad` items are skipped."""
+    bad = len(problems) if bad is None else bad
+    if problems and (not skip or bad == total):
+        raise report(problems, f"{bad} of {total} {what} are bad, so nothing was imported.")
+    for origin, error in problems:
+        logging.getLogger("paimon_video").warning("Skipped: %s%s", origin, error)

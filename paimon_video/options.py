@@ -1,5 +1,6 @@
 """How a column is decoded, and how a sample is augmented."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from paimon_video import checks
+from paimon_video import checks, limits
 from paimon_video.errors import ArgumentError
 
 _DEVICES = re.compile(r"cpu|cuda(:\d+)?")
@@ -45,6 +46,8 @@ class Decode:
         checks.one_of(self.backend, "backend", ("auto", "pyav", "torchcodec"))
         checks.one_of(self.mode, "mode", ("rgb", "gray", "raw"))
         object.__setattr__(self, "size", _size(self.size, "size"))
+        if math.prod(self.output_size(1, 1)) > limits.PIXELS:
+            raise ArgumentError(f"size={self.size} is past the limit of {limits.PIXELS:,} pixels.")
         object.__setattr__(self, "device", str(self.device))
         if not _DEVICES.fullmatch(self.device):
             raise ArgumentError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {self.device!r}.")

@@ -1,14 +1,34 @@
 """The commands. Each imports what it needs when it runs, so that help appears at once."""
 
+import logging
+import math
+import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-import typer
+from typer import Argument, Exit, Option, Typer
 
-from paimon_video.errors import PaimonVideoError
+from paimon_video.cli import terminal
+from paimon_video.cli.tables import (
+    LOCATION_HELP,
+    Config,
+    TableArguments,
+    catalog_options,
+    reads_a_table,
+)
+from paimon_video.errors import ArgumentError, PaimonVideoError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+Size = Annotated[str | None, Option(help="HEIGHTxWIDTH, or one number for the shorter side.")]
+
+
+def _size(text: str | None) -> Any:
+    if text is not None and not re.fullmatch(r"[0-9]{1,6}(x[0-9]{1,6})?", text):
+        raise ArgumentError(f"--size takes HEIGHTxWIDTH or one number, not {text!r}.")
+    return text and (tuple(map(int, text.split("x"))) if "x" in text else int(text))
 
 
 @app.callback()
@@ -19,10 +39,10 @@ def _about() -> None:
 @app.command()
 def demo(
     videos: Annotated[
-        list[Path] | None, typer.Argument(help="Video files to use instead of made-up ones.")
+        list[Path] | None, Argument(help="Video files to use instead of made-up ones.")
     ] = None,
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="The folder for the picture of one batch.")
+        Path, Option("--output", "-o", help="The folder for the picture of one batch.")
     ] = Path("paimon-video-demo"),
 ) -> None:
     """Make a small table, train a tiny model on its windows, and draw one batch."""
@@ -31,8 +51,155 @@ def demo(
     run(videos or [], output)
 
 
+@app.command("import")
+def import_(
+    sources: Annotated[
+        list[str], Argument(help="Video files, a folder, a DALI list or a LeRobot dataset.")
+    ],
+    location: Annotated[str, Argument(help=LOCATION_HELP)],
+    labels: Annotated[Path | None, Option(help="A CSV or Parquet file, a row a video.")] = None,
+    decimal: Annotated[Literal[".", ","] | None, Option(help="The CSV's decimal mark.")] = None,
+    bounds: Annotated[
+        Literal["seconds", "frames"], Option(help="The unit of a list's start and end.")
+    ] = "seconds",
+    skip_bad: Annotated[bool, Option("--skip-bad", help="Leave bad files out.")] = False,
+    revision: Annotated[str | None, Option(help="LeRobot: the Hub's branch or tag.")] = None,
+    deep: Annotated[bool, Option("--deep", help="LeRobot: decode every frame.")] = False,
+    allow_extra_frames: Annotated[
+        bool, Option("--allow-extra-frames", help="LeRobot: accept videos longer than their rows.")
+    ] = False,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """Add videos to a table, which is created if need be. Nothing is re-encoded."""
+    from paimon_video.cli import importing, reports
+
+    options = catalog_options(location, config)
+    lerobot = {"revision": revision, "deep": deep, "allow_extra_frames": allow_extra_frames}
+    report = importing.run(sources, location, options, labels, decimal, bounds, skip_bad, lerobot)
+    terminal.show(report, as_json, reports.imported)
+
+
+@app.command()
+@reads_a_table
+def info(table: TableArguments, as_json: Json = False) -> None:
+    """Show what a table holds, what reading it will cost, and code that opens it."""
+    from paimon_video.cli import reports
+    from paimon_video.inspection.info import table_info
+
+    report = table_info(target := table.target())
+    terminal.show(
+        report | {"snippet": reports.snippet(table, target, report)}, as_json, reports.info
+    )
+
+
+@app.command()
+@reads_a_table
+def verify(
+    table: TableArguments,
+    deep: Annotated[bool, Option("--deep", help="Also decode every frame.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Find missing files and bad rows. The exit status is 1 if there are any."""
+    from paimon_video.cli import reports
+    from paimon_video.inspection.verify import verify
+
+    report = verify(table.target(), deep, progress=True)
+    terminal.show(report, as_json, reports.verify)
+    raise Exit(1 if report["problems"] else 0)
+
+
+@app.command()
+@reads_a_table
+def preview(
+    table: TableArguments,
+    output: Annotated[Path, Option("--output", "-o", help="A .png sheet or an .mp4 clip.")],
+    episode: Annotated[str | None, Option(help="By default the first.")] = None,
+    start: Annotated[int | None, Option(help="The first frame of a window.")] = None,
+    length: Annotated[int | None, Option(min=1, help="The window's number of frames.")] = None,
+    plot: Annotated[list[str] | None, Option(help="A numeric column to plot.")] = None,
+) -> None:
+    """Draw an episode or a window: cameras side by side, numeric columns beneath."""
+    from paimon_video.inspection.preview import preview
+
+    preview(table.target(), output, episode, start, length, plot, progress=True)
+    terminal.say([f"Wrote {output}."])
+
+
+@app.command()
+@reads_a_table
+def bench(
+    table: TableArguments,
+    window: Annotated[int, Option(min=1, help="Frames in a sample.")] = 2,
+    batch_size: Annotated[int, Option(min=1)] = 32,
+    size: Size = None,
+    seconds: Annotated[float, Option(min=0, help="For each way of reading.")] = 5,
+    cache_dir: Annotated[Path | None, Option(help="The disk to try the cache on.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure the table in each order and with the cache, and say what to use."""
+    from paimon_video.cli import reports
+    from paimon_video.inspection.bench import bench
+
+    report = bench(table.target(), window, batch_size, _size(size), seconds, cache_dir, True)
+    terminal.show(report, as_json, reports.bench)
+
+
+@app.command()
+@reads_a_table
+def export(
+    table: TableArguments,
+    root: Annotated[Path, Argument(help="A new folder.")],
+    fps: Annotated[float | None, Option(help="For a table that is not from LeRobot.")] = None,
+    task: Annotated[str | None, Option(help="For a table without tasks.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write whole episodes as a LeRobot v3.0 dataset. Nothing is re-encoded."""
+    from paimon_video.inspection.target import Target
+    from paimon_video.lerobot_io.exporter import export_lerobot
+
+    if (target := table.target()) != Target(target.query):
+        raise ArgumentError("An export needs video columns and the usual keys. Transcode first.")
+    folder = export_lerobot(target.query.scan(), root, fps=fps, task=task)
+    terminal.show({"root": str(folder)}, as_json, lambda _: [f"Wrote {root}."])
+
+
+@app.command()
+@reads_a_table
+def transcode(
+    table: TableArguments,
+    destination: Annotated[str, Argument(help="The new table's location.")],
+    size: Size = None,
+    codec: Literal["h264", "hevc", "av1"] = "h264",
+    gop: Annotated[int, Option(help="Frames from one keyframe to the next.")] = 2,
+    crf: Annotated[int, Option(help="Quality: lower is better and larger.")] = 23,
+    ray: Annotated[bool, Option("--ray", help="Work on the Ray cluster.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a training copy of a table at another size, codec and GOP."""
+    from paimon_video.cli import reports
+    from paimon_video.transcoding.table import transcode
+
+    target = table.target()
+    settings = {"size": _size(size), "codec": codec, "gop": gop, "crf": crf, "ray": ray}
+    settings |= {"decode": target.named, "options": catalog_options(destination, table.config)}
+    copy, psnr = transcode(target.query.scan(), destination, **settings, **target.layout)
+    finite = {name: None if math.isinf(value) else value for name, value in psnr.items()}
+    terminal.show({"table": copy.name, "psnr": finite}, as_json, reports.transcoded)
+
+
 def main() -> None:
+    logger = logging.getLogger("paimon_video")
+    logger.handlers, logger.propagate = [terminal.Warnings()], False
     try:
-        app(prog_name="paimon-video")
+        status = app(prog_name="paimon-video", standalone_mode=False)
     except (PaimonVideoError, OSError) as error:
-        sys.exit(f"error: {error}")
+        terminal.say(f"error: {error}".split("\n"), is_error=True)
+        status = 1
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # Typer's errors of usage have it.
+            raise
+        if type(error).__name__ != "NoArgsIsHelpError":
+            terminal.say([f"error: {error.format_message()} See --help."], is_error=True)
+        status = 2
+    sys.exit(status)

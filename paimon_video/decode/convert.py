@@ -8,6 +8,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from paimon_video import limits
 from paimon_video.decode import cuda
 from paimon_video.decode.images import EncodedImage
 from paimon_video.decode.planes import Planes, nearest, plane_array, stored_planes
@@ -38,6 +39,7 @@ def to_picture(raw: Any, orientation: Orientation, options: Decode) -> Planes:
     frame = raw if isinstance(raw, av.VideoFrame) else raw.to_av()
     step = -1 if orientation.transpose else 1
     height, width = options.output_size(*(frame.height, frame.width)[::step])
+    limits.check(height * width, limits.PIXELS, "pixels in a resized picture")
     if options.mode == "raw":
         return nearest(_upright(stored_planes(frame), orientation), height, width)
     height, width = (height, width)[::step]

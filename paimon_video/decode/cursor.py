@@ -28,7 +28,7 @@ class Cursor:
     """Decodes one video forward from the start that `frame` needs."""
 
     def __init__(self, video: Video, decoder: Decoder, frame: int) -> None:
-        self.video = video
+        self.video, self.source = video, video.source
         self.decoder = decoder
         self.origin, self._first_frame = video.table.start_of(frame)
         self.next_packet = self.origin
@@ -93,7 +93,7 @@ class Cursor:
         data = next(self._fetched, None)
         packets = self.video.table.packets
         if data is None and self.next_packet < (stop := min(stop, len(packets.sizes))):
-            self._fetched = read_packets(self.video.source, packets, self.next_packet, stop)
+            self._fetched = read_packets(self.source, packets, self.next_packet, stop)
             data = next(self._fetched)
         return data
 

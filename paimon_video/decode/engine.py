@@ -16,6 +16,7 @@ from paimon_video.decode.videos import Video, Videos
 from paimon_video.errors import DecodeError
 from paimon_video.media.fetch import read_packets
 from paimon_video.media.packets import PacketTable
+from paimon_video.media.source import ByteSource
 from paimon_video.options import Decode
 from paimon_video.process import stop_if_asked
 from paimon_video.table.cells import Encoded
@@ -32,6 +33,7 @@ class Next(NamedTuple):
 
     follows: bool | None = None  # Whether it goes on where this one ends; None if unknown.
     overlap: int = 0  # It wants the last frames of this one again, this many.
+    source: ByteSource | None = None  # Its own view of the video, which has read ahead.
 
 
 def runs(table: PacketTable, frames: Sequence[int]) -> list[list[int]]:
@@ -119,6 +121,7 @@ class Engine:
             stay = not met_damage and _is_worth_staying(table, last, after)
             keep_from = last + 1 - (after.overlap if stay else 0)
             cursor = self.pool.lend(video, backend, run)
+            cursor.source = after.source or video.source
             decoded_before = cursor.packets_decoded
             try:
                 for item in cursor.read(

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from paimon_video import limits
 from paimon_video.decode.planes import Planes, nearest, plane_array
-from paimon_video.errors import DecodeError
+from paimon_video.errors import DecodeError, LimitError
 from paimon_video.media.bitstream import Data
 from paimon_video.media.codec import CodecSetup, Extras, Orientation, make_packet, open_decoder
 from paimon_video.media.packets import Ints, Packets, PacketTable
@@ -43,9 +44,12 @@ class EncodedImage:
             with Image.open(io.BytesIO(self.data), formats=FORMATS) as image:
                 if image.format == "TIFF" and image.mode not in _DEPTH_MODES:
                     raise UnidentifiedImageError  # Pillow would drop bits of some.
+                limits.check(image.width * image.height, limits.PIXELS, "pixels in a picture")
                 if options.mode != "raw":
                     return _converted(image, options)
                 planes = _stored(image, self.data)
+        except LimitError:
+            raise
         except UnidentifiedImageError:
             raise DecodeError("it is no PNG, JPEG or WebP image, nor a TIFF of depth") from None
         except (
@@ -87,6 +91,7 @@ def _converted(image: Image.Image, options: Decode) -> Planes:
     image.info.pop("transparency", None)
     image = image.convert("RGB" if options.mode == "rgb" else "L")
     height, width = options.output_size(image.height, image.width)
+    limits.check(height * width, limits.PIXELS, "pixels in a resized picture")
     return _channels_first(image.resize((width, height), Image.Resampling.BILINEAR))
 
 

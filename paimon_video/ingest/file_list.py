@@ -1,7 +1,7 @@
 """Import labelled clips: DALI's file list, or a folder with a subfolder for each class."""
 
-import logging
 import os
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -10,20 +10,22 @@ import pyarrow as pa
 from pypaimon.multimodal.table import MultimodalTable
 
 from paimon_video import checks
-from paimon_video.errors import ArgumentTypeError, DataError
+from paimon_video.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DataError,
+    PaimonVideoError,
+    settle,
+)
 from paimon_video.ingest.files import VideoFile
+from paimon_video.ingest.folders import read_folder
 from paimon_video.ingest.list_parser import Entry, read_list
 from paimon_video.ingest.videos import PathLike, check_videos, checked_episode
 from paimon_video.ingest.writer import Destination
 from paimon_video.table.location import Location, Options
+from paimon_video.table.selection import ORDER_KEY
 
-_VIDEO_SUFFIXES = {
-    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".flv", ".wmv", ".3gp"),
-    *(".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".ogv", ".mxf", ".y4m", ".ivf"),
-}
 _ROUNDING = 0.0006  # Seconds. Matroska rounds its timestamps to milliseconds.
-
-logger = logging.getLogger("paimon_video")
 
 
 def import_file_list(
@@ -31,6 +33,7 @@ def import_file_list(
     location: Location,
     *,
     bounds: Literal["seconds", "frames"] = "seconds",
+    skip_bad: bool = False,
     options: Options = None,
     progress: bool = True,
 ) -> MultimodalTable:
@@ -41,49 +44,65 @@ def import_file_list(
             labelled from 0 in sorted order.
         bounds: the unit of `start` and `end`. The end is not included, and 0 or none means the
             video's end. Negative values count from there.
+        skip_bad: leave bad lines and videos out, with a warning for each.
     """
     checks.one_of(bounds, "bounds", ("seconds", "frames"))
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"A file list is given by its path, not {type(path).__name__}.")
     destination, path = Destination(location, options), Path(path)
-    entries = _read_folder(path) if path.is_dir() else list(read_list(path))
+    entries = read_folder(path, labelled=True)[0] if path.is_dir() else list(read_list(path))
     if not entries:
         raise DataError(f"{path} lists no videos. A folder needs a subfolder for each class.")
-    origins = {entry.path: f"{entry.origin}: " for entry in reversed(entries)}
-    files = check_videos((entry.path for entry in entries), progress, origins)
-    episodes = []
+    return import_entries(entries, destination, bounds, progress, skip_bad)
+
+
+def import_entries(
+    entries: Sequence[Entry],
+    destination: Destination,
+    bounds: str,
+    progress: bool,
+    skip_bad: bool,
+    labels: Mapping[str, pa.Table] | None = None,
+) -> MultimodalTable:
+    files = check_videos((entry.path for entry in entries), progress)
+    episodes, problems = [], []
     for entry in entries:
-        frames = _frames(entry, files[entry.path], bounds)
-        rows = {"path": entry.path, "label": entry.label}
-        columns = {name: pa.repeat(value, len(frames)) for name, value in rows.items()}
-        episodes.append(
-            checked_episode(entry.origin, {"video": files[entry.path]}, columns, frames.start)
-        )
+        file = files[entry.path]
+        if isinstance(file, PaimonVideoError):
+            problems.append((entry.origin and f"{entry.origin}: ", file))
+            continue
+        try:
+            frames = _frames(entry, file, bounds)
+            given = {"path": entry.path} | ({} if entry.label is None else {"label": entry.label})
+            columns = {name: pa.repeat(value, len(frames)) for name, value in given.items()}
+            columns |= {} if labels is None else _labels(entry, labels, frames, columns)
+            name = entry.origin or entry.path
+            episodes.append(checked_episode(name, {"video": file}, columns, frames.start))
+        except DataError as error:
+            problems.append(("", error))
+    settle(problems, len(entries), "videos", skip_bad)
     return destination.append(episodes, progress)
 
 
-def _read_folder(root: Path) -> list[Entry]:
-    def visible(folder: Path) -> list[Path]:
-        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-
-    def files(folder: Path) -> list[Path]:
-        return [
-            file for path in visible(folder) for file in (files(path) if path.is_dir() else [path])
-        ]
-
-    entries, passed_over = [], [path for path in visible(root) if not path.is_dir()]
-    for label, folder in enumerate(path for path in visible(root) if path.is_dir()):
-        for path in files(folder):
-            if path.suffix.lower() in _VIDEO_SUFFIXES:
-                entries.append(Entry(f"class {folder.name!r}", os.path.abspath(path), label))
-            else:
-                passed_over.append(path)
-    if passed_over:
-        logger.warning(
-            "Passed over %d files that are no videos or are in no class, such as %s.",
-            *(len(passed_over), passed_over[0]),
-        )
-    return entries
+def _labels(
+    entry: Entry, labels: Mapping[str, pa.Table], frames: range, taken: Collection[str]
+) -> dict[str, pa.Array]:
+    if (rows := labels.get(entry.path)) is None:
+        raise DataError(f"The labels have no row for {entry.path}.")
+    if clashes := sorted(set(rows.column_names).intersection(taken)):
+        raise ArgumentError(f"The import fills the columns {clashes}. Rename them in the labels.")
+    places = [0] * len(frames)
+    if ORDER_KEY in rows.column_names:
+        numbered = {frame: place for place, frame in enumerate(rows[ORDER_KEY].to_pylist())}
+        missing = [frame for frame in frames if frame not in numbered]
+        extra = not (entry.start or entry.end) and len(numbered) > len(frames)
+        if missing or extra or len(numbered) < len(rows):
+            raise DataError(
+                f"The labels of {entry.path} need one row for each {ORDER_KEY} from "
+                f"{frames[0]} to {frames[-1]}, and have {len(rows)} rows."
+            )
+        places, rows = [numbered[frame] for frame in frames], rows.drop_columns(ORDER_KEY)
+    return dict(zip(rows.column_names, rows.take(places).columns, strict=True))
 
 
 def _frames(entry: Entry, file: VideoFile, unit: str) -> range:

@@ -20,21 +20,28 @@ _BOUND = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
 class Entry(NamedTuple):
     origin: str  # How a message refers to it.
     path: str
-    label: int
+    label: int | None
     start: float = 0
     end: float = 0
 
 
 def read_list(path: Path) -> Iterator[Entry]:
     with storage_errors(f"Cannot read the list {path}"):
-        text = _text(path.read_bytes())
+        text = decoded_text(path.read_bytes())
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         line = line.strip().lstrip("\ufeff")  # Lists that were joined have a BOM in the middle.
         if line and not line.startswith("# "):
             yield _entry(line, f"{path}, line {number}", path.absolute().parent)
 
 
-def _text(data: bytes) -> str:
+def is_text(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with storage_errors(f"Cannot read {path}"), path.open("rb") as file:
+        return "\0" not in decoded_text(file.read(4096))
+
+
+def decoded_text(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", "replace")
     try:

@@ -15,7 +15,7 @@ from paimon_video.errors import (
     ArgumentTypeError,
     DataError,
     PaimonVideoError,
-    report,
+    settle,
 )
 from paimon_video.ingest.files import VideoFile, check_video
 from paimon_video.ingest.rows import to_table
@@ -47,6 +47,7 @@ def import_videos(
     location: Location,
     *,
     options: Options = None,
+    skip_bad: bool = False,
     ray: bool = False,
     progress: bool = True,
 ) -> MultimodalTable:
@@ -55,6 +56,7 @@ def import_videos(
     Every video is checked first, none is re-encoded, and all rows appear in one commit.
 
     Args:
+        skip_bad: leave out the items that have a bad file, with a warning for each.
         ray: check and write on the Ray cluster, whose workers must see the files and the table.
     """
     destination = Destination(location, options)
@@ -62,9 +64,14 @@ def import_videos(
     if not items:
         raise ArgumentError("There are no videos to import.")
     paths = [_paths(item) for item in items]
-    files = check_videos((path for item in paths for path in item.values()), progress, ray=ray)
+    found = check_videos((path for item in paths for path in item.values()), progress, ray)
+    files = {path: file for path, file in found.items() if isinstance(file, VideoFile)}
+    problems = [("", error) for error in found.values() if isinstance(error, PaimonVideoError)]
+    settle(problems, len(found), "videos", skip_bad)
     episodes = []
     for number, (item, columns) in enumerate(zip(items, paths, strict=True)):
+        if not files.keys() >= {*columns.values()}:
+            continue
         name = f"item {number} ({', '.join(columns.values())})"
         cameras = {column: files[path] for column, path in columns.items()}
         if isinstance(item, Episode):
@@ -88,26 +95,11 @@ def _paths(item: PathLike | Episode) -> dict[str, str]:
 
 
 def check_videos(
-    paths: Iterable[str],
-    progress: bool,
-    origins: Mapping[str, str] | None = None,
-    ray: bool = False,
-) -> dict[str, VideoFile]:
-    """Check every file, and report all the bad ones at once, each after its origin."""
+    paths: Iterable[str], progress: bool, ray: bool = False
+) -> dict[str, VideoFile | PaimonVideoError]:
     distinct = list(dict.fromkeys(paths))
     places = list(map(os.path.abspath, distinct)) if ray else distinct
-    results = dict(
-        zip(distinct, Spread(ray, progress)(_try_check, places, "Checking"), strict=True)
-    )
-    problems = [
-        (origins[path] if origins else "", error)
-        for path, error in results.items()
-        if isinstance(error, PaimonVideoError)
-    ]
-    if problems:
-        summary = f"{len(problems)} of {len(distinct)} videos are bad, so nothing was imported."
-        raise report(problems, summary)
-    return {path: file for path, file in results.items() if isinstance(file, VideoFile)}
+    return dict(zip(distinct, Spread(ray, progress)(_try_check, places, "Checking"), strict=True))
 
 
 def _try_check(path: str) -> VideoFile | PaimonVideoError:

@@ -22,9 +22,8 @@ def local_copy(root: Location, revision: str | None, options: Options) -> Iterat
     if not isinstance(root, str | os.PathLike):
         raise ArgumentTypeError(f"A dataset is a folder, a URI or a Hub repo id, not {root!r}.")
     place = absolute(os.fspath(root))
-    repo = _REPO.fullmatch(root) if isinstance(root, str) and not os.path.exists(place) else None
-    if repo:
-        yield _from_hub(repo[1], revision)
+    if repo_id := _repo_id(root):
+        yield _from_hub(repo_id, revision)
     elif revision is not None:
         raise ArgumentError(f"revision= goes with a Hub repo id, which {root} is not.")
     elif is_uri(place):
@@ -33,6 +32,15 @@ def local_copy(root: Location, revision: str | None, options: Options) -> Iterat
             yield Path(scratch)
     else:
         yield Path(place)
+
+
+def _repo_id(root: Location) -> str | None:
+    match = _REPO.fullmatch(root) if isinstance(root, str) and not os.path.exists(root) else None
+    return match[1] if match else None
+
+
+def is_remote(root: str) -> bool:
+    return is_uri(absolute(root)) or _repo_id(root) is not None
 
 
 def _from_hub(repo_id: str, revision: str | None) -> Path:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pypaimon.multimodal.table import MultimodalTable
 from tqdm.auto import tqdm
 
-from paimon_video.errors import ArgumentError, DataError, PaimonVideoError, report
+from paimon_video.errors import ArgumentError, DataError, PaimonVideoError, settle
 from paimon_video.ingest.commit import Part, commit_staged, latest_snapshot, lost_race, stage
 from paimon_video.ingest.writer import create_table
 from paimon_video.lerobot_io import companions, receipts
@@ -45,6 +45,7 @@ def import_lerobot(
     source_options: Options = None,
     deep: bool = False,
     allow_extra_frames: bool = False,
+    skip_bad: bool = False,
     progress: bool = True,
 ) -> MultimodalTable:
     """Add a v2.0, v2.1 or v3.0 dataset to the table at `location`, which is created if need be.
@@ -57,6 +58,7 @@ def import_lerobot(
         source_options: credentials for a URI, if they are not those in `options`.
         deep: decode every frame, rather than those whose bytes look wrong.
         allow_extra_frames: accept an episode with more video frames than rows.
+        skip_bad: leave bad episodes out, with a warning for each.
     """
     catalog, name = resolve(location, options)
     if "$" in name:
@@ -66,7 +68,7 @@ def import_lerobot(
         table = find_table(catalog, name)
         if table is not None:
             _check_fit(table, dataset)
-        checked = _check(dataset, deep, allow_extra_frames, progress)
+        checked = _check(dataset, deep, allow_extra_frames, skip_bad, progress)
         is_new = table is None
         if table is None:
             features, settings = (
@@ -103,7 +105,9 @@ def _check_fit(table: MultimodalTable, dataset: Dataset) -> None:
         raise DataError(f"The dataset cannot be appended to {query.name}: {'; '.join(found)}.")
 
 
-def _check(dataset: Dataset, deep: bool, allow_extra_frames: bool, progress: bool) -> _Checked:
+def _check(
+    dataset: Dataset, deep: bool, allow_extra_frames: bool, skip_bad: bool, progress: bool
+) -> _Checked:
     info = dataset.meta.info
     placed = place_videos(
         dataset, deep=deep, allow_extra_frames=allow_extra_frames, progress=progress
@@ -111,8 +115,11 @@ def _check(dataset: Dataset, deep: bool, allow_extra_frames: bool, progress: boo
     checked = _Checked(dataset, RowReader(dataset), [], [])
     digest = receipts.Digest(dataset.meta.labels)
     problems: list[tuple[str, PaimonVideoError]] = []
-    for episode in tqdm(dataset.episodes, "Checking", None, False, disable=not progress):
-        where, videos = f"episode {episode.number}", {}
+    good: list[int] = []
+    for place, episode in enumerate(
+        tqdm(dataset.episodes, "Checking", None, False, disable=not progress)
+    ):
+        where, videos, earlier = f"episode {episode.number}", {}, len(problems)
         for camera in sorted(episode.videos):
             if isinstance(outcome := placed[episode.number, camera], Placed):
                 videos[camera] = outcome
@@ -125,15 +132,23 @@ def _check(dataset: Dataset, deep: bool, allow_extra_frames: bool, progress: boo
             continue
         bad_images = image_problems(rows, feature.of_kind(info["features"], "image"), deep)
         problems += [(f"{where}: ", DataError(problem)) for problem in bad_images]
+        if len(problems) > earlier:
+            continue
+        good.append(place)
         checked.videos.append(videos)
         checked.receipts.append(digest.add(rows, (video.digest for video in videos.values())))
-    frames = sum(episode.length for episode in dataset.episodes)
-    if info.get("total_frames") != frames:
-        counts = f"it counts {info.get('total_frames')} frames, and the episodes have {frames}"
-        problems.append(("meta/info.json: ", DataError(counts)))
-    if problems:
-        raise report(problems, "The dataset has these faults, so nothing was imported.")
-    return checked
+    total, frames = len(dataset.episodes), sum(episode.length for episode in dataset.episodes)
+    settle(problems, total, "episodes", skip_bad, bad=total - len(good))
+    if not problems and info.get("total_frames") != frames:
+        raise DataError(
+            f"meta/info.json counts {info.get('total_frames')} frames, and its episodes {frames}."
+        )
+    if not problems:
+        return checked
+    meta = dataset.meta._replace(episodes=dataset.meta.episodes.take(good))
+    meta = meta._replace(info={key: value for key, value in info.items() if key != "splits"})
+    kept = Dataset(dataset.root, meta, [dataset.episodes[place] for place in good], False)
+    return checked._replace(dataset=kept)
 
 
 def _write(table: MultimodalTable, checked: _Checked, progress: bool) -> None:

@@ -1,12 +1,11 @@
 """LeRobot's features for columns that were not imported from it."""
 
-from typing import Any
-
 import numpy as np
 
 from paimon_video.errors import DataError
 from paimon_video.frame_reader import read_rows
 from paimon_video.lerobot_io.features import Feature
+from paimon_video.media.packets import PacketTable
 from paimon_video.reader.columns import DecodedColumns
 from paimon_video.table.values import is_numeric
 
@@ -36,7 +35,7 @@ def infer_feature(decoded: DecodedColumns, column: str, fps: float) -> Feature:
     return {"dtype": "video", **camera, "info": info | {"has_audio": False, "is_depth_map": False}}
 
 
-def _first_table(decoded: DecodedColumns, column: str) -> Any:
+def _first_table(decoded: DecodedColumns, column: str) -> PacketTable:
     video = decoded.index.locate(column, _FIRST)[0].item()
     return decoded.videos.get().open(decoded.index.cells[column].videos[video]).table
 
@@ -45,8 +44,6 @@ def infer_fps(decoded: DecodedColumns) -> float:
     index = decoded.index
     for column in index.selection.query.video_columns.intersection(decoded.options):
         read_rows(decoded, [column], _FIRST)  # Names the row if it has no frame.
-        table = _first_table(decoded, column)
-        if (span := np.ptp(table.seconds([0, len(table) - 1]))) > 0:
-            fps = round(float((len(table) - 1) / span), 2)
-            return round(fps) if abs(fps - round(fps)) < 0.02 else fps
+        if rate := _first_table(decoded, column).frame_rate:
+            return rate
     raise DataError(f"The frame rate of {index.name} is not known. Pass fps=.")

@@ -12,10 +12,14 @@ from paimon_video.batch import Recipe
 from paimon_video.decode.engine import Engine, Next, Outcome
 from paimon_video.decode.planes import Planes
 from paimon_video.decode.pool import decoder_bytes, picture_bytes
+from paimon_video.decode.videos import Video
 from paimon_video.errors import DecodeError
+from paimon_video.media.source import ByteSource
 from paimon_video.plan.lanes import Int64s
 from paimon_video.process import waiting
 from paimon_video.table.cells import NULL
+
+_PACKETS_AHEAD = 16
 
 
 class Hold:
@@ -45,6 +49,7 @@ class Track:
         self._frames = sorted(uses)
         self._done = 0  # How many of `_frames` have been decoded.
         self._held: dict[int, Planes] = {}
+        self._ahead: ByteSource | None = None
         self._lock = threading.Lock()
 
     def pictures(self, wanted: Mapping[int, int]) -> Iterator[tuple[int, Outcome]]:
@@ -67,7 +72,7 @@ class Track:
             frames = sorted({*missing, *self._frames[self._done : stop]})
             self._done = max(self._done, stop)
             for frame, picture in self._decoded.pictures(
-                self._engine, self._column, self._video, frames, Next(follows=goes_on)
+                self._engine, self._column, self._video, frames, Next(goes_on, source=self._ahead)
             ):
                 if frame in wanted:
                     yield frame, picture
@@ -82,15 +87,25 @@ class Track:
         stop = bisect_right(self._frames, last)
         where = self._decoded.index.cells[self._column].videos[self._video]
         try:
-            table = self._engine.videos.open(where).table
+            video = self._engine.videos.open(where)
         except DecodeError:
             return stop, False
-        setup = table.packets.setup
+        table, setup = video.table, video.table.packets.setup
+        if self._ahead is None and self._decoded.index.is_remote:
+            self._ahead = _reading_ahead(video, self._frames[-1])
         size = picture_bytes(setup, self._decoded.options[self._column])
         gop_end = max(stop, bisect_right(self._frames, table.gop_of(last).stop - 1))
         if (gop_end - stop) * size <= decoder_bytes(setup):
             return gop_end, False
         return stop, True
+
+
+def _reading_ahead(video: Video, last_frame: int) -> ByteSource:
+    """A lane goes on through its video, so one request can serve several batches."""
+    table, packets = video.table, video.table.packets
+    last = table.stop_of(min(max(last_frame, 0), len(table) - 1)) - 1
+    end = packets.positions.item(last) + packets.sizes.item(last)
+    return video.source.buffered(int(_PACKETS_AHEAD * packets.sizes.mean()), forward_to=end)
 
 
 def _size(picture: Planes) -> int:

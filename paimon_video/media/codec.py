@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 import av
 from av.video.codeccontext import VideoCodecContext
 
+from paimon_video import limits
 from paimon_video.errors import DecodeError
 from paimon_video.media import compat
 
@@ -16,6 +17,8 @@ UNSPECIFIED = 2  # AVColorSpace, AVColorPrimaries and AVColorTransferCharacteris
 # These hide damage unless told to fail. H.264 and the MPEG family flag the frame instead, and
 # would fail on harmless things such as a malformed SEI message.
 SILENT_ABOUT_DAMAGE = {"hevc", "mjpeg", "png", "prores"}
+
+BOUNDED = {"max_pixels": str(limits.PIXELS)}  # A stream can be larger than its header says.
 
 SideData = Mapping[str, bytes]
 
@@ -43,6 +46,9 @@ class CodecSetup:
     tag: str = "\0\0\0\0"
     pixel_format: str | None = None
     bits_per_coded_sample: int = 0
+
+    def __post_init__(self) -> None:
+        limits.check(self.width * self.height, limits.PIXELS, "pixels in a picture")
 
     @classmethod
     def of(cls, context: VideoCodecContext) -> "CodecSetup":
@@ -81,7 +87,7 @@ class Orientation(NamedTuple):
 def report_damage(context: VideoCodecContext) -> None:
     """Have a decoder that is not yet open say when it meets damage."""
     if context.name in SILENT_ABOUT_DAMAGE:
-        context.options = {"err_detect": "explode"}
+        context.options = {**context.options, "err_detect": "explode"}
 
 
 def open_decoder(setup: CodecSetup) -> VideoCodecContext:
@@ -89,6 +95,7 @@ def open_decoder(setup: CodecSetup) -> VideoCodecContext:
         name = "libdav1d" if setup.codec == "av1" else setup.codec
         context = cast(VideoCodecContext, av.CodecContext.create(name, "r"))
         context.thread_count = 1  # A threaded decoder hangs a forked child that closes it.
+        context.options = dict(BOUNDED)
         context.extradata = setup.extradata or None
         context.width, context.height = setup.width, setup.height
         context.color_range = setup.color_range

@@ -10,6 +10,7 @@ import av
 import numpy as np
 from av.video.stream import VideoStream
 
+from paimon_video import limits
 from paimon_video.media.codec import CodecSetup, Orientation, SideData
 from paimon_video.media.compat import HAS_SIDE_DATA
 from paimon_video.media.packets import Packets, Scattered, compact
@@ -41,6 +42,7 @@ class Listing:
     def add(self, packet: Any) -> bytes:
         """Note `packet` and return its data."""
         number, data = len(self.pts), bytes(packet)
+        limits.check(number + 1, limits.PACKETS, "packets in a video")
         position = -1 if packet.pos is None else packet.pos
         if self._contiguous:
             around = self._source.read(max(position, 0), len(data) + _BLOCK_HEADER_BYTES)

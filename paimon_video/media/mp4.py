@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from paimon_video import limits
+from paimon_video.errors import LimitError
 from paimon_video.media import boxes
 from paimon_video.media.codec import UNSPECIFIED, CodecSetup, Orientation
 from paimon_video.media.packets import Ints, Packets, compact
 from paimon_video.media.source import ByteSource
-
-_MAX_HEADER_BYTES = 256 << 20
 
 # Sample entry: the codec, and the box that holds its extradata.
 _CODECS = {
@@ -49,6 +49,8 @@ def _require(condition: object) -> None:
 def read_header(source: ByteSource) -> Header | None:
     try:
         return _read_movie(_moov(source), source.size)
+    except LimitError:
+        raise
     except (_UnusualError, KeyError, IndexError, ValueError, struct.error):
         return None
 
@@ -64,8 +66,9 @@ def has_several_descriptions(source: ByteSource) -> bool:
 
 def _moov(source: ByteSource) -> memoryview:
     moov = next((box for box in boxes.top_level(source) if box.kind == b"moov"), None)
-    if moov is None or moov.end > source.size or moov.end - moov.body > _MAX_HEADER_BYTES:
+    if moov is None or moov.end > source.size:
         raise _UnusualError
+    limits.check(moov.end - moov.body, limits.HEADER_BYTES, "bytes of header")
     return memoryview(source.read(moov.body, moov.end - moov.body))
 
 
@@ -80,12 +83,12 @@ def _inside(body: memoryview) -> Boxes:
 
 def _read_movie(moov: memoryview, file_size: int) -> Header:
     movie = _inside(moov)
-    _require(b"mvex" not in movie)  # Fragments hold more samples than the header lists.
     track = _video_track(moov)
     media = _inside(track[b"mdia"])
     tables = _inside(_inside(media[b"minf"])[b"stbl"])
 
     sizes = _sizes(tables[b"stsz"], file_size)
+    _require(b"mvex" not in movie)  # Fragments hold more samples than the header lists.
     pts = _composition_times(tables, len(sizes))
     timescale = _timescale(media[b"mdhd"])
     if b"edts" in track:
@@ -124,6 +127,7 @@ def _matrix(body: memoryview, offset: int) -> NDArray[np.float64]:
 
 def _sizes(body: memoryview, file_size: int) -> NDArray[np.int64]:
     common, count = struct.unpack_from(">II", body, 4)
+    limits.check(count, limits.PACKETS, "packets in a video")
     _require(count and common * count <= file_size)
     sizes = np.full(count, common) if common else _rows(body[4:], ">u4", 1)[:, 0]
     _require(sizes.min() > 0)

@@ -112,6 +112,14 @@ class PacketTable:
         ticks: NDArray[np.float64] = self.frame_pts[np.asarray(frames)].astype(np.float64)
         return ticks * self.packets.time_base.numerator / self.packets.time_base.denominator
 
+    @property
+    def frame_rate(self) -> float | None:
+        """The mean rate, to two decimals. One that is nearly whole is rounded."""
+        if not (span := float(np.ptp(self.seconds([0, len(self) - 1])))):
+            return None
+        rate = (len(self) - 1) / span
+        return round(rate) if abs(rate - round(rate)) < 0.02 and rate > 0.5 else round(rate, 2)
+
     def start_of(self, frame: int) -> tuple[int, int]:
         """Return the packet to begin at for `frame`, and the first frame that gives."""
         starts, start_frames = self.starts

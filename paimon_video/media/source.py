@@ -10,6 +10,7 @@ from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from paimon_video.errors import DecodeError
+from paimon_video.media.codec import BOUNDED
 from paimon_video.process import stop_if_asked
 
 _BLOCK = 1 << 20
@@ -28,15 +29,19 @@ class ByteSource:
         length = min(length, self.size - offset)
         return self.read_at(offset, length) if length > 0 else b""
 
-    def buffered(self, block: int = _BLOCK) -> "ByteSource":
-        """Return a view for one thread that turns small nearby reads into few large ones."""
+    def buffered(self, block: int = _BLOCK, *, forward_to: int | None = None) -> "ByteSource":
+        """Return a view for one thread that turns small nearby reads into few large ones.
+
+        With `forward_to`, it reads only ahead, and no further than that.
+        """
         start, data = 0, b""
 
         def read_at(offset: int, length: int) -> bytes:
             nonlocal start, data
             if offset < start or offset + length > start + len(data):
-                start = max(0, offset - block // 8)
-                data = self.read(start, max(block, offset + length - start))
+                start = offset if forward_to else max(0, offset - block // 8)
+                ahead = min(block, (forward_to or self.size) - start)
+                data = self.read(start, max(ahead, offset + length - start))
             return data[offset - start : offset - start + length]
 
         return ByteSource(self.size, read_at)
@@ -69,6 +74,7 @@ def open_stream(source: ByteSource) -> Iterator[tuple[InputContainer, VideoStrea
             "r",
             # A playlist must not make FFmpeg open other files or URLs.
             container_options={"protocol_whitelist": "none"},
+            options=dict(BOUNDED),
             metadata_errors="ignore",
         )
     except av.FFmpegError as error:
@@ -83,6 +89,7 @@ def open_stream(source: ByteSource) -> Iterator[tuple[InputContainer, VideoStrea
         if stream.codec_context is None:
             raise DecodeError("FFmpeg has no decoder for its video codec")
         stream.codec_context.thread_count = 1
+        stream.codec_context.options = dict(BOUNDED)
         yield container, stream
 
 

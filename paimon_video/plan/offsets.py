@@ -1,10 +1,11 @@
 """The three ways to define a window, as frame offsets for each column."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from paimon_video import checks
+from paimon_video import checks, limits
 from paimon_video.errors import ArgumentError, ArgumentTypeError
 
 _MAX_OFFSET = 2**48  # Far beyond any video, and safe to add up in int64.
@@ -52,6 +53,7 @@ def window_shape(
     offsets: dict[str, tuple[int, ...]] = dict.fromkeys(columns, (0,))
     if window_size is not None:
         window_size = checks.integer(window_size, "window_size")
+        _check_length(window_size, "window_size")
         anchored = checks.column_list(
             () if anchor_columns is None else anchor_columns,
             columns,
@@ -67,6 +69,11 @@ def window_shape(
     return WindowShape(offsets, window_size, checks.integer(stride, "stride"), policy)
 
 
+def _check_length(length: int, argument: str) -> None:
+    if length > limits.WINDOW:
+        raise ArgumentError(f"{argument} is past the limit of {limits.WINDOW:,} rows in a window.")
+
+
 def _per_column(
     mapping: Mapping[str, Iterable[Any]] | None, columns: Sequence[str], argument: str
 ) -> dict[str, list[Any]]:
@@ -74,7 +81,8 @@ def _per_column(
     for name, values in checks.column_mapping(mapping, columns, argument).items():
         if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
             raise ArgumentTypeError(f"{argument}[{name!r}] must be a list, not {values!r}.")
-        result[name] = list(values)
+        result[name] = list(itertools.islice(values, limits.WINDOW + 1))
+        _check_length(len(result[name]), f"{argument}[{name!r}]")
         if not result[name]:
             raise ArgumentError(f"{argument}[{name!r}] must not be empty.")
     return result

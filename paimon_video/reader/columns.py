@@ -1,5 +1,6 @@
 """The decoded columns of one pinned snapshot, and each process's means to decode them."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -22,12 +23,15 @@ from paimon_video.process import ProcessLocal, in_threads
 from paimon_video.reader.depth import millimetres
 from paimon_video.reader.sink import PictureType, type_of
 from paimon_video.table.cells import NULL, Encoded, Int64s
+from paimon_video.table.episodes import Gaps
 from paimon_video.table.frames import FrameIndex
 from paimon_video.table.paths import is_local
 from paimon_video.table.selection import Selection
 
 DECODER_MEMORY = 256 << 20
 MAX_OPEN_FILES = 32
+
+_USUAL_FPS = 30  # For images, and videos of one frame.
 
 logger = logging.getLogger("paimon_video")
 
@@ -54,7 +58,7 @@ class DecodedColumns:
     def __init__(
         self,
         selection: Selection,
-        gaps: str,
+        gaps: Gaps,
         on_error: str = "raise",
         cache: FrameCache | None = None,
         decoder_memory: int = DECODER_MEMORY,
@@ -65,11 +69,9 @@ class DecodedColumns:
         self.masking = checks.one_of(on_error, "on_error", ("raise", "mask")) == "mask"
         self.options = {name: _usable(given, cache) for name, given in selection.decodes.items()}
         decoder_memory = checks.byte_count(decoder_memory, "decoder_memory", 0)
-        self.index = index = FrameIndex(
-            selection,
-            split_at_gaps=checks.one_of(gaps, "gaps", ("error", "split")) == "split",
-            max_open_files=checks.integer(max_open_files, "max_open_files"),
-        )
+        max_open_files = checks.integer(max_open_files, "max_open_files")
+        self.index = index = FrameIndex(selection, gaps, max_open_files)
+        self._masked_records = PaimonVideoError if gaps == "anything" else DecodeError
         self._cache = None
         if cache is not None:
             session = partial(CacheSession, cache, index, self.options, time.time_ns())
@@ -93,7 +95,11 @@ class DecodedColumns:
             try:
                 return len(opened.open(where).table)
             except PaimonVideoError as error:
-                return str(error) if self.masking and isinstance(error, DecodeError) else error
+                return (
+                    str(error)
+                    if self.masking and isinstance(error, self._masked_records)
+                    else error
+                )
 
         is_remote = not all(is_local(video.uri) for video in videos)
         return in_threads(count, videos, 32 if is_remote else None)
@@ -121,6 +127,15 @@ class DecodedColumns:
             yield from map(
                 bytes, read_packets(images.source, images.table.packets, number, number + 1)
             )
+
+    def frame_rate(self, column: str, positions: Int64s) -> float:
+        """Return the rate of the first video that these rows show."""
+        videos, _ = self.index.locate(column, positions)
+        for video in () if column in self.index.images else videos[videos != NULL][:1]:
+            with contextlib.suppress(DecodeError):
+                table = self.videos.get().open(self.index.cells[column].videos[video]).table
+                return table.frame_rate or _USUAL_FPS
+        return _USUAL_FPS
 
     def log_once(self, column: str, video: int, problem: str) -> None:
         if self._logged.setdefault((column, video), problem) is problem:

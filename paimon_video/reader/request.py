@@ -200,3 +200,13 @@ def _join(parts: list[list[int]], most: int) -> list[list[int]]:
             joined.append([])
         joined[-1] += part
     return joined
+
+
+def read_column(
+    columns: DecodedColumns, column: str, positions: NDArray[np.int64], after: Next | None = None
+) -> FrameRequest:
+    """Decode the frames of some rows now, as one window."""
+    request = FrameRequest(columns, column, positions[None], "batch")
+    for task in request.tasks(columns.engine.get(), after or Next()):
+        task()
+    return request

@@ -1,6 +1,6 @@
 """Sort the rows of a scan into unbroken sequences, without an array over all the rows."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +8,9 @@ import pyarrow.compute as pc
 
 from paimon_video.errors import DataError
 from paimon_video.table.cells import Int64s
+
+# "anything" is for looking at a faulty table: duplicates and unreadable records pass too.
+Gaps = Literal["error", "split", "anything"]
 
 
 class Sequences(NamedTuple):
@@ -66,20 +69,20 @@ class SequencesBuilder:
         self._runs.append(pa.record_batch(runs))
         self.rows += len(orders)
 
-    def build(self, split_at_gaps: bool) -> Sequences:
+    def build(self, allowed: Gaps) -> Sequences:
         runs = pa.Table.from_batches(self._runs)
         runs = runs.sort_by([("group", "ascending"), ("order", "ascending")])
         groups = runs["group"].combine_chunks()
         orders, rows, lengths = (runs[name].to_numpy() for name in ("order", "row", "length"))
         same_group, lasts = _same_as_before(groups), orders + lengths - 1
         steps = orders[1:] - lasts[:-1]
-        for at in np.flatnonzero(same_group & (steps < 1))[:1]:
+        for at in () if allowed == "anything" else np.flatnonzero(same_group & (steps < 1))[:1]:
             raise DataError(
                 f"{self._table_name} has a duplicate: {self._group_key} {groups[at].as_py()!r} has "
                 f"{self._order_key} {orders[at + 1]} twice. Filter or delete one of the rows."
             )
-        gaps = same_group & (steps > 1)
-        for at in () if split_at_gaps else np.flatnonzero(gaps)[:1]:
+        gaps = same_group & (steps != 1)
+        for at in () if allowed != "error" else np.flatnonzero(gaps)[:1]:
             raise DataError(
                 f"{self._group_key} {groups[at].as_py()!r} of {self._table_name} is not "
                 f"contiguous: {self._order_key} {lasts[at]} is followed by {orders[at + 1]}. "

@@ -29,6 +29,7 @@ class Expansion:
         self._lengths: list[Int64s] = []
         self._names: pa.Array = pa.array([])
         self._rows = 0
+        self.left_out: list[tuple[object, str]] = []  # Each record's name, and why.
 
     def add(
         self, batch: pa.RecordBatch, columns: dict[str, FrameColumn | StoredColumn]
@@ -84,7 +85,8 @@ class Expansion:
             if isinstance(count, PaimonVideoError):
                 raise type(count)(f"{problem.rstrip('.')}. Filter it out.") from count
             if name == self._column:
-                logger.warning("%s. It is left out.", problem)
+                self.left_out.append((self._names[row].as_py(), count))
+                logger.warning("%s. It is left out.", problem.rstrip("."))
         return counts
 
     def ends(self) -> Int64s:

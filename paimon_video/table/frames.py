@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from pypaimon.schema.data_types import is_blob_file_type
 
-from paimon_video.errors import DataError
+from paimon_video.errors import DataError, EmptyError
 from paimon_video.process import ProcessLocal
 from paimon_video.table.cells import (
     NULL,
@@ -22,7 +22,7 @@ from paimon_video.table.cells import (
     Runs,
     VideoCells,
 )
-from paimon_video.table.episodes import SequencesBuilder
+from paimon_video.table.episodes import Gaps, SequencesBuilder
 from paimon_video.table.expand import Count, Expansion
 from paimon_video.table.files import Files
 from paimon_video.table.paths import is_local
@@ -40,11 +40,11 @@ class FrameIndex:
     Call `load` once before anything else. It needs `files` to count the frames of whole videos.
     """
 
-    def __init__(self, selection: Selection, *, split_at_gaps: bool, max_open_files: int) -> None:
+    def __init__(self, selection: Selection, gaps: Gaps, max_open_files: int) -> None:
         self.selection = selection
         self.name = selection.query.name
         self.group_key, self.order_key = selection.group_key, selection.order_key
-        self._split_at_gaps = split_at_gaps
+        self._gaps = gaps
         self._scan = scan = PinnedScan(selection.query, selection.scanned, selection.rows_at_once)
         if masked := sorted(scan.masked_columns & {self.group_key, self.order_key}):
             raise DataError(
@@ -83,11 +83,15 @@ class FrameIndex:
 
         plain = [self.schema.field(name) for name in selection.loaded if name not in runs]
         self._values = Values(pa.schema(plain), batches())
+        self.left_out = expansion.left_out if expansion else []
         if not sequences.rows:
             filtered = selection.query.predicate is not None or selection.query.limit is not None
             reason = "has no row that passes the filter" if filtered else "is empty"
-            raise DataError(f"The table {self.name} {reason}, so there is nothing to read.")
-        self.sequences = sequences.build(self._split_at_gaps)
+            reason = "has no readable video" if self.left_out else reason
+            error = EmptyError(f"The table {self.name} {reason}, so there is nothing to read.")
+            error.left_out = self.left_out
+            raise error
+        self.sequences = sequences.build(self._gaps)
         self.cells.update({name: each.cells(columns[name].sources) for name, each in runs.items()})
         self.images = {name for name in runs if columns[name].holds == "images"}
         sources = (source for name in runs for source in columns[name].sources)

@@ -45,8 +45,10 @@ class Query:
             f"not {type(source).__name__}."
         )
 
-    def at_tag(self, tag: str) -> ScanQuery:
-        scan = ScanQuery(self.table.copy({**dict.fromkeys(SCAN_KEYS), "scan.tag-name": tag}))
+    def scan(self, tag: str | None = None) -> ScanQuery:
+        """Return this as pypaimon's query, moved to `tag` if one is given."""
+        moved = {**dict.fromkeys(SCAN_KEYS), "scan.tag-name": tag}
+        scan = ScanQuery(self.table.copy(moved) if tag else self.table)
         scan._predicate, scan._limit = self.predicate, self.limit
         scan._projection = None if self.projection is None else list(self.projection)
         return scan

@@ -1,6 +1,7 @@
 """One snapshot of a query, planned once and read as a stream."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -47,13 +48,22 @@ class PinnedScan:
             self.snapshot_id: int | None = plan.snapshot_id
             self.snapshot = self.snapshot_id and snapshot_of(self.table, self.snapshot_id)
             self._splits = self._narrowed(plan) or plan.splits()
-        self.schema = pa.schema([query.schema.field(name) for name in columns])
+        self.schema = pa.schema(
+            [
+                query.schema.field(name) if name != "_ROW_ID" else (name, pa.int64())
+                for name in columns
+            ]
+        )
 
     @property
     def masked_columns(self) -> set[str]:
         """The columns that the catalog masks for this user."""
         rules = (getattr(split, "auth_result", None) for split in self._splits)
         return {name for rule in rules if rule for name in rule.column_masking or ()}
+
+    @functools.cached_property
+    def files(self) -> list[Any]:
+        return list({f.file_name: f for split in self._splits for f in split.files}.values())
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         with self._explained():

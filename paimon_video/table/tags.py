@@ -32,4 +32,4 @@ def pin(source: Source, tag: str, *, options: Options = None) -> ScanQuery:
             catalog = table.catalog_environment.catalog_loader.load()
             for each, at in reversed(tagged):  # The frames last: their tag says that all are there.
                 catalog.create_tag(each.identifier, tag, snapshot_id=at.id)
-        return query.at_tag(tag)
+        return query.scan(tag)

@@ -104,7 +104,7 @@ class Encoding:
 
 def _frame(picture: NDArray[Any], layout: str, reformatter: VideoReformatter) -> av.VideoFrame:
     if len(picture) == 1:
-        frame = av.VideoFrame(*picture.shape[:0:-1], layout)
+        frame = av.VideoFrame(picture.shape[2], picture.shape[1], layout)
         lines = np.zeros((frame.height, frame.planes[0].line_size // 2), "<u2")
         lines[:, : frame.width] = picture[0]
         frame.planes[0].update(lines.tobytes())

@@ -15,14 +15,13 @@ from paimon_video.errors import DataError
 from paimon_video.ingest.commit import Part, stage
 from paimon_video.ingest.files import VideoFile, check_video
 from paimon_video.reader.columns import DecodedColumns
-from paimon_video.reader.request import FrameRequest
+from paimon_video.reader.request import read_column
 from paimon_video.reader.values import BLOB_PARALLELISM
 from paimon_video.table.cells import NULL, Int64s
 from paimon_video.table.location import storage_errors
 from paimon_video.transcoding.encoder import Encoding, Loss
 
 _FRAMES_AT_ONCE = 32
-_USUAL_FPS = 30  # For images, and videos of one frame.
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,10 @@ class Job:
                 cells: list[bytes | None] = [None] * len(positions)
                 shown = np.flatnonzero(index.locate(name, positions)[0] != NULL)
                 if len(shown):
-                    path, fps = scratch / f"{number}-{place}.mp4", self._fps(name, positions[shown])
+                    path, fps = (
+                        scratch / f"{number}-{place}.mp4",
+                        self.decoded.frame_rate(name, positions[shown]),
+                    )
                     loss = self.encoding.encode(self._pictures(name, positions[shown]), fps, path)
                     losses[name] = losses[name].plus(loss)
                     files.append(check_video(str(path)))
@@ -71,23 +73,11 @@ class Job:
         arrays = [column.cast(f.type) for column, f in zip(columns, self.schema, strict=True)]
         return Part(pa.Table.from_arrays(arrays, schema=self.schema), files)
 
-    def _read(self, column: str, positions: Int64s) -> FrameRequest:
-        request = FrameRequest(self.decoded, column, positions[None], "batch")
-        for task in request.tasks(self.decoded.engine.get(), Next(follows=True)):
-            task()
-        return request
-
-    def _fps(self, column: str, positions: Int64s) -> float:
-        seconds = self._read(column, positions[:2]).seconds()[0]
-        step = seconds[-1] - seconds[0]
-        return min(round(1 / step, 2), 240) if 0 < step < 100 else _USUAL_FPS
-
     def _pictures(self, column: str, positions: Int64s) -> Iterator[NDArray[Any]]:
         shape = None
         for start in range(0, len(positions), _FRAMES_AT_ONCE):
-            part = (
-                self._read(column, positions[start : start + _FRAMES_AT_ONCE]).result()[0].numpy()
-            )
+            rows = positions[start : start + _FRAMES_AT_ONCE]
+            part = read_column(self.decoded, column, rows, Next(True)).result()[0].numpy()
             if (shape := shape or part.shape[1:]) != part.shape[1:]:
                 where = self.decoded.index.describe(column, int(positions[start]))
                 raise DataError(f"The resolution changes near {where}. Pass size=(height, width).")

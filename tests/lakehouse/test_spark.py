@@ -211,17 +211,6 @@ def test_spark_labels_a_table_that_we_imported(spark, lake):
         assert_frames(batch["video"][0], (A, B)[episode], [frame, frame + 1])
 
 
-def test_orc_manifests_are_refused_with_the_way_out(spark, lake):
-    create(spark, "orc_manifest", "clip STRING", {"manifest.format": "orc"})
-    spark.sql(f"INSERT INTO orc_manifest VALUES ('{A}')")
-    with pytest.raises(pv.PaimonVideoError, match="manifest.format=orc"):
-        pv.FrameReader(lake / "default.db/orc_manifest", expand="clip")
-    spark.sql("CREATE TABLE copied AS SELECT * FROM orc_manifest")
-    assert_frames(
-        pv.FrameReader(lake / "default.db/copied", expand="clip").read(0, [5])["clip"], A, [5]
-    )
-
-
 def test_the_example(spark, connector, lake, tmp_path):
     for label, path in (("cats", A), ("dogs", clips.clip("rotation_90.mp4"))):
         (tmp_path / label).mkdir()

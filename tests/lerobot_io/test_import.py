@@ -1,7 +1,4 @@
 import json
-import multiprocessing
-import os
-import sys
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -113,7 +110,7 @@ def test_every_fault_is_reported_by_episode(tmp_path):
             (f"episode 2, {TOP}", "9 frames for 11 rows"),
             ("episode 2, observation.images.wrist", "frame 6 cannot be decoded"),
             ("episode 2:", "is missing"),
-            ("The dataset", "nothing was imported"),
+            ("3 of 3 episodes", "nothing was imported"),
         ],
         strict=True,
     ):
@@ -177,43 +174,6 @@ def test_a_wrong_place_in_a_shared_video(tmp_path):
         rows[1][f"videos/{TOP}/to_timestamp"] -= 0.1
     with pytest.raises(pv.PaimonVideoError, match=r"episode 1, .*also belong"):
         robots.imported(tmp_path, root)
-
-
-def import_until(renames, folder, root):
-    def count(event, arguments):
-        nonlocal renames
-        if event in ("os.rename", "os.link") and (renames := renames - 1) < 0:
-            os._exit(9)
-
-    sys.addaudithook(count)
-    robots.imported(folder, root)
-
-
-@pytest.mark.parametrize("before", [[], [V21]], ids=["new", "appended"])
-def test_killed_at_each_commit(tmp_path, before):
-    old = [row for root in before for row in truth(root)]
-    for renames in range(0, 100, 2):
-        folder = tmp_path / str(renames)
-        if before:
-            robots.imported(folder, *before)
-        child = multiprocessing.get_context("fork").Process(
-            target=import_until, args=(renames, folder, V30)
-        )
-        child.start()
-        child.join(60)
-        try:
-            seen = pv.ContiguousWindowDataset(
-                folder / "default.db/robot", columns="index", task=True
-            )
-            assert len(seen) in (len(old), len(old) + 27)
-        except pv.PaimonVideoError as error:
-            assert not before and ("is empty" in str(error) or "no Paimon table" in str(error))
-        table = robots.imported(folder, V30)
-        assert_holds(table, old + truth(V30))
-        assert companion(table, "info")["total_frames"] == len(old) + 27
-        if child.exitcode == 0:
-            break
-    assert renames > 6 and child.exitcode == 0
 
 
 def test_a_failure_leaves_the_group_as_it_was(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from pyarrow import orc
 from pypaimon import CatalogFactory, Schema
 from pypaimon.schema.data_types import AtomicType
 from pypaimon.schema.schema_change import SchemaChange
@@ -216,3 +217,11 @@ def test_public_tables_that_java_altered(blob):
     assert [(s["f3"], str(s["f2"][0])) for s in samples[:2]] == [(100, "0.020"), (110, "11.120")]
     with pytest.raises(pv.PaimonVideoError, match=r"type of \['f0'\] was changed"):
         pv.ContiguousWindowDataset(location, columns="f0", **keys)
+
+
+def test_orc_manifests_are_refused_with_the_way_out(tmp_path):
+    table = written(tmp_path, {"clip": [str(A)]}, {"manifest.format": "orc"})
+    for manifest in tmp_path.rglob("manifest-list-*"):
+        orc.write_table(pa.table({"_VERSION": [2]}), manifest)
+    with pytest.raises(pv.PaimonVideoError, match=r"manifest\.format=orc.*Spark"):
+        pv.FrameReader(table, expand="clip")

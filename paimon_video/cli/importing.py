@@ -1,0 +1,82 @@
+"""Tell what kind of thing the user wants imported, and import it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from paimon_video.errors import ArgumentError, DataError
+from paimon_video.ingest.file_list import import_entries
+from paimon_video.ingest.folders import has_classes, is_video_name, read_folder
+from paimon_video.ingest.labels import read_labels
+from paimon_video.ingest.list_parser import Entry, is_text, read_list
+from paimon_video.ingest.writer import Destination
+from paimon_video.lerobot_io.fetch import is_remote
+from paimon_video.table.location import Options, find_table, resolve
+from paimon_video.table.query import Query
+from paimon_video.table.selection import GROUP_KEY
+from paimon_video.table.snapshot import PinnedScan
+
+
+def run(
+    sources: list[str],
+    location: str,
+    options: Options,
+    labels: Path | None,
+    decimal: str | None,
+    bounds: str,
+    skip_bad: bool,
+    lerobot: dict[str, Any],
+) -> dict[str, Any]:
+    before, others = _episodes(location, options), list[Path]()
+    if any(map(_is_lerobot, sources)):
+        from paimon_video.lerobot_io.importer import import_lerobot
+
+        if labels or not all(map(_is_lerobot, sources)):
+            raise ArgumentError("Import a LeRobot dataset without other sources and --labels.")
+        for source in sources:
+            table = import_lerobot(source, location, options=options, skip_bad=skip_bad, **lerobot)
+    else:
+        if flags := [f"--{name.replace('_', '-')}" for name, value in lerobot.items() if value]:
+            raise ArgumentError(f"{flags[0]} is only for a LeRobot dataset.")
+        entries: list[Entry] = []
+        for path in map(Path, sources):
+            if path.is_dir():
+                found, rest = read_folder(
+                    path, len(sources) == 1 and not labels and has_classes(path)
+                )
+                entries, others = entries + found, others + rest
+            elif not is_video_name(path.name) and is_text(path):
+                entries += read_list(path)
+            else:
+                entries.append(Entry("", str(path), None))
+        if not entries:
+            raise DataError(f"There are no videos in {', '.join(sources)}.")
+        rows = labels and read_labels(labels, [entry.path for entry in entries], decimal)
+        table = import_entries(
+            entries, Destination(location, options), bounds, True, skip_bad, rows
+        )
+    after = _episodes(location, options)
+    return {
+        "table": table.name,
+        "episodes": after[0] - before[0],
+        "frames": after[1] - before[1],
+        "columns": {
+            field.name: str(field.type).split(" NOT")[0] for field in table.raw_table.fields
+        },
+        "passed_over": list(map(str, others)),
+    }
+
+
+def _is_lerobot(source: str) -> bool:
+    is_local_name = is_video_name(source) or os.path.isdir(source.partition("/")[0])
+    path = source.removeprefix("file://")
+    return os.path.exists(f"{path}/meta/info.json") or (is_remote(source) and not is_local_name)
+
+
+def _episodes(location: str, options: Options) -> tuple[int, int]:
+    """Return how many episodes and frames the table has."""
+    table = find_table(*resolve(location, options))
+    if table is None or GROUP_KEY not in table.raw_table.field_names:
+        return 0, 0
+    keys = PinnedScan(Query.of(table), [GROUP_KEY]).to_table()[0]
+    return len(keys.unique()), len(keys)

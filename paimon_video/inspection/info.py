@@ -1,0 +1,131 @@
+"""What a table holds, and what reading it will cost."""
+
+import contextlib
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from paimon_video.errors import PaimonVideoError
+from paimon_video.inspection.target import Target
+from paimon_video.media.packets import PacketTable
+from paimon_video.process import in_threads
+from paimon_video.reader.columns import DecodedColumns
+from paimon_video.stats import evenly
+from paimon_video.table.cells import NULL, ImageRun
+from paimon_video.table.location import storage_errors
+from paimon_video.table.snapshot import snapshot_of
+
+CLIP = 16
+
+_VIDEOS_SAMPLED = 32
+_SNAPSHOTS_LISTED = 10
+_LONG_GOP = 8
+
+
+def table_info(target: Target) -> dict[str, Any]:
+    query, table = target.query, target.query.table
+    with storage_errors(f"Cannot read the history of {query.name}"):
+        snapshots, shown = table.snapshot_manager(), snapshot_of(table)
+        latest = snapshots.get_latest_snapshot()
+        numbers = range(latest.id, max(latest.id - _SNAPSHOTS_LISTED, 0), -1) if latest else ()
+        history = list(filter(None, map(snapshots.get_snapshot_by_id, numbers)))
+        tags = {name: table.tag_manager().get(name).id for name in table.tag_manager().list_tags()}
+    report: dict[str, Any] = {
+        "table": query.name,
+        "snapshot": shown and shown.id,
+        "snapshots": [
+            {"id": each.id, "kind": each.commit_kind, "time_millis": each.time_millis}
+            for each in history
+        ],
+        "tags": dict(sorted(tags.items())),
+        "columns": {field.name: str(field.type) for field in table.fields},
+        "episodes": None,
+        "frames": None,
+        "cameras": {},
+        "advice": [],
+    }
+    if shown is None:
+        return report | {"episodes": 0, "frames": 0}
+    if not target.cameras:
+        hint = "It has no video column. Name one of paths or bytes with --expand or --decode."
+        report["advice"] = [hint]
+        if not {target.group_key, target.order_key} <= {*query.columns}:
+            return report
+    decoded = target.open()
+    sequences = decoded.index.sequences
+    report |= {"episodes": len(sequences.keys.unique()), "frames": int(sequences.lengths.sum())}
+    report["has_gaps"] = len(sequences.keys) > report["episodes"]
+    report["cameras"] = {name: _camera(decoded, name) for name in target.cameras}
+    report["advice"] += _advice(list(report["cameras"].values()), report["frames"])
+    return report
+
+
+def _camera(decoded: DecodedColumns, column: str) -> dict[str, Any]:
+    index = decoded.index
+    sources, is_images = index.cells[column].videos, column in index.images
+
+    def size(source: Any) -> int:
+        lengths = source.sizes if isinstance(source, ImageRun) else np.array([source.length])
+        with contextlib.suppress(PaimonVideoError):
+            return int(lengths.sum()) if lengths.min() >= 0 else index.files.get().size(source.uri)
+        return 0
+
+    def table_of(number: int) -> PacketTable | None:
+        with contextlib.suppress(PaimonVideoError):
+            return decoded.videos.get().open(sources[number]).table
+        return None
+
+    sampled = [] if is_images else evenly(np.arange(len(sources)), _VIDEOS_SAMPLED).tolist()
+    tables = [table for table in in_threads(table_of, sampled) if table is not None]
+    camera: dict[str, Any] = {"videos": 0 if is_images else len(sources), "sampled": len(sampled)}
+    camera |= {"unreadable": len(sampled) - len(tables), "bytes": sum(map(size, sources))}
+    camera |= dict.fromkeys(("codec", "height", "width", "fps", "gop", "waste", "clip_waste"))
+    if is_images:
+        with contextlib.suppress(PaimonVideoError):
+            _, height, width = decoded.picture_type(column, NULL)[0]
+            camera |= {"codec": "images", "height": height, "width": width}
+    if not tables:
+        return camera
+    kinds = Counter(map(_kind, tables))
+    gops = np.concatenate([np.diff(table.starts[1], append=len(table)) for table in tables]) * 1.0
+    seconds = sum(float(np.ptp(table.seconds([0, len(table) - 1]))) for table in tables)
+    before = float((gops * (gops - 1) / 2).sum() / gops.sum())  # From a frame back to its start.
+    return camera | {
+        **dict(zip(("codec", "height", "width"), kinds.most_common(1)[0][0], strict=True)),
+        "is_mixed": len(kinds) > 1,
+        "fps": round((gops.sum() - len(tables)) / seconds, 2) if seconds else None,
+        "gop": round(float(np.sort(gops)[np.cumsum(np.sort(gops)).searchsorted(gops.sum() / 2)])),
+        "waste": round(1 + before, 2),
+        "clip_waste": round(1 + before / CLIP, 2),
+    }
+
+
+def _kind(table: PacketTable) -> tuple[str, int, int]:
+    setup, step = table.packets.setup, -1 if table.packets.orientation.transpose else 1
+    height, width = (setup.height, setup.width)[::step]
+    return setup.codec, height, width
+
+
+def _advice(cameras: list[dict[str, Any]], frames: int) -> list[str]:
+    known = [camera for camera in cameras if camera["height"]]
+    decoded = frames * sum(3 * camera["height"] * camera["width"] for camera in known)
+    advice = []
+    if any(camera["unreadable"] or not camera["height"] for camera in cameras):
+        advice.append("Some frames cannot be read. `paimon-video verify` names them.")
+    if any(camera.get("is_mixed") for camera in known):
+        advice.append("The videos differ in codec or size. Batches need Decode(size=(h, w)).")
+    if any((camera["waste"] or 1) > 1 for camera in known):
+        advice.append(
+            f'shuffle="local" decodes each frame about once an epoch, and a FrameCache of '
+            f"{in_units(decoded)} only once ever."
+        )
+    if any((camera["gop"] or 1) > _LONG_GOP for camera in known):
+        advice.append("For a uniform shuffle without a cache, `paimon-video transcode` to GOP 2.")
+    return advice
+
+
+def in_units(size: float) -> str:
+    power = min(int(math.log10(max(size, 1))) // 3, 5)
+    return f"{size / 1000**power:.{1 if power else 0}f} {' kMGTP'[power].strip()}B"

@@ -1,0 +1,179 @@
+"""Find all that would stop a training run, and name it by episode."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paimon_video.decode.engine import Next, damage_in
+from paimon_video.errors import DecodeError, EmptyError, NotFoundError, PaimonVideoError
+from paimon_video.inspection.target import Target
+from paimon_video.process import in_threads
+from paimon_video.reader.columns import DecodedColumns
+from paimon_video.table.cells import NULL, ByteRange, Int64s, SpilledVideo
+from paimon_video.table.frames import FrameIndex
+from paimon_video.table.snapshot import PinnedScan
+
+Fault = tuple[str, NDArray[np.bool_], str]  # Its kind, the rows that have it, and the details.
+
+
+class Problem(NamedTuple):
+    episode: Any  # None if it cannot be told.
+    column: str | None
+    kind: str
+    detail: str
+
+
+def verify(target: Target, deep: bool, progress: bool) -> dict[str, Any]:
+    problems, rows = list(_lost_files(target)), 0
+    lost = list({problem.episode for problem in problems})
+    try:
+        if None not in lost:  # pypaimon cannot scan past such a file.
+            decoded = (target.narrowed(lost, keep=False) if lost else target).open()
+            problems += _in_rows(decoded, deep, progress)
+            rows = int(decoded.index.sequences.lengths.sum())
+    except EmptyError as error:
+        problems += (Problem(key, target.expand, "unreadable", why) for key, why in error.left_out)
+        if not problems:
+            raise
+    episodes = sorted({problem.episode for problem in problems} - {None})
+    problems.sort(key=lambda problem: (problem.episode is not None, problem.episode))
+    can_filter = episodes and target.group_key in target.query.columns and None not in lost
+    return {
+        "table": target.query.name,
+        "rows_checked": rows,
+        "problems": [problem._asdict() for problem in problems],
+        "bad_episodes": episodes,
+        "filter": f"{target.group_key} NOT IN ({', '.join(map(_literal, episodes))})"
+        if can_filter
+        else None,
+    }
+
+
+def _literal(key: Any) -> str:
+    text = str(key)
+    quote = '"' if "'" in text else "'"
+    return text if isinstance(key, int | float) else f"{quote}{text}{quote}"
+
+
+def _lost_files(target: Target) -> Iterator[Problem]:
+    """Compare the table's own files with what its manifests say."""
+    query, key = target.query, target.group_key
+    scan = PinnedScan(query, query.columns)
+
+    def fault(file: Any) -> tuple[str, str] | None:
+        try:
+            size = query.table.file_io.get_file_size(file.file_path)
+        except OSError:
+            return "missing file", f"{file.file_path} is missing"
+        cut = "cut file", f"{file.file_path} has {size} of its {file.file_size} bytes"
+        return cut if size < file.file_size else None
+
+    found = [
+        (f, why)
+        for f, why in zip(scan.files, in_threads(fault, scan.files, 16), strict=True)
+        if why
+    ]
+    is_media = all(file.file_name.endswith((".video", ".blob")) for file, _ in found)
+    if not (found and is_media and key in query.columns):
+        yield from (Problem(None, None, *why) for _, why in found)
+        return
+    rows = PinnedScan(query, [key, "_ROW_ID"]).to_table()
+    for file, why in found:
+        steps = rows["_ROW_ID"].to_numpy() - file.first_row_id
+        episodes = rows[key].filter((steps >= 0) & (steps < file.row_count)).unique().to_pylist()
+        yield from (Problem(episode, file.write_cols[0], *why) for episode in episodes)
+
+
+def _in_rows(decoded: DecodedColumns, deep: bool, progress: bool) -> Iterator[Problem]:
+    index = decoded.index
+    yield from (
+        Problem(key, index.selection.expand, "unreadable", why) for key, why in index.left_out
+    )
+    yield from _in_keys(index)
+    shown: list[tuple[str, int, Int64s, Int64s]] = []
+    for column in decoded.options:
+        videos, frames = index.locate(column, np.arange(index.sequences.lengths.sum()))
+        order = np.argsort(videos, kind="stable")
+        for positions in np.split(order, np.flatnonzero(np.diff(videos[order])) + 1):
+            shown.append((column, videos.item(positions[0]), positions, frames[positions]))
+
+    def check(item: tuple[str, int, Int64s, Int64s]) -> list[Problem]:
+        column, video, positions, frames = item
+        return [
+            problem
+            for kind, is_hit, detail in _faults(decoded, column, video, frames, deep)
+            for problem in _by_episode(index, column, kind, positions[is_hit], detail)
+        ]
+
+    yield from itertools.chain(*in_threads(check, shown, label=progress and "Checking"))
+
+
+def _in_keys(index: FrameIndex) -> Iterator[Problem]:
+    sequences, reached = index.sequences, dict[Any, int]()
+    runs = sequences.keys.to_pylist(), sequences.first_orders.tolist(), sequences.lengths.tolist()
+    for key, first, length in zip(*runs, strict=True):
+        if (end := reached.get(key, first)) < first:
+            yield Problem(key, None, "gap", f"{_span(index, end, first - 1)} missing")
+        elif end > first:
+            last = min(end, first + length) - 1
+            yield Problem(key, None, "duplicate", f"{_span(index, first, last)} more than once")
+        reached[key] = max(end, first + length)
+
+
+def _span(index: FrameIndex, first: int, last: int) -> str:
+    return f"{index.order_key} {first}" + f" to {last}" * (last > first)
+
+
+def _by_episode(
+    index: FrameIndex, column: str, kind: str, positions: Int64s, detail: str
+) -> Iterator[Problem]:
+    sequences, orders = index.sequences, defaultdict[Any, list[int]](list)
+    keys = sequences.keys.take(sequences.starts.searchsorted(positions, "right") - 1).to_pylist()
+    for key, order in zip(keys, sequences.orders(positions).tolist(), strict=True):
+        orders[key].append(order)
+    for key, hit in orders.items():
+        where = f"{len(hit)} rows in " * (len(hit) > 1) + _span(index, min(hit), max(hit))
+        yield Problem(key, column, kind, f"{where}: {detail}" if detail else where)
+
+
+def _faults(
+    decoded: DecodedColumns, column: str, video: int, frames: Int64s, deep: bool
+) -> Iterator[Fault]:
+    everywhere, files = np.ones(len(frames), bool), decoded.index.files.get()
+    if video == NULL:
+        yield "NULL frame", everywhere, ""
+        return
+    where = decoded.index.cells[column].videos[video]
+    try:
+        if isinstance(where, ByteRange) and files.size(where.uri) < where.offset + where.length:
+            yield "cut file", everywhere, f"{where.uri} ends before its video does"
+            return
+        opened = decoded.videos.get().open(where)
+        table, size = opened.table, opened.source.size
+        if where.uri and not isinstance(where, ByteRange | SpilledVideo):
+            size = files.size(where.uri)
+        is_beyond = (frames < 0) | (frames >= len(table))
+        yield "beyond the video", is_beyond, f"it has {len(table)} frames"
+        packets = table.frame_packets[frames.clip(0, len(table) - 1)]
+        ends = table.packets.positions.astype(np.int64) + table.packets.sizes
+        is_cut = ~is_beyond & (ends[packets] > size) & (table.packets.scattered is None)
+        yield "cut file", is_cut, f"{where.uri or 'the value'} ends early"
+        wanted = np.unique(frames[~is_beyond & ~is_cut]).tolist()
+        bad = dict.fromkeys(table.unreadable.intersection(wanted), "a packet is damaged")
+        if deep and column in decoded.index.images:
+            found = decoded.pictures(decoded.engine.get(), column, video, wanted, Next(False))
+            bad = {frame: str(why) for frame, why in found if isinstance(why, DecodeError)}
+        elif deep:
+            bad = {frame: str(why) for frame, why in damage_in(opened, wanted)}
+        yield "undecodable", np.isin(frames, list(bad)), next(iter(bad.values()), "")
+    except PaimonVideoError as error:
+        kind = "missing file" if isinstance(error, NotFoundError) else "unreadable"
+        yield (
+            kind,
+            everywhere,
+            f"{where.uri}: {error}" if isinstance(error, DecodeError) else str(error),
+        )

@@ -1,0 +1,56 @@
+"""How a dataset shows itself in a notebook."""
+
+import base64
+import html
+import io
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from paimon_video.batch import Recipe
+from paimon_video.errors import PaimonVideoError
+from paimon_video.reader.request import read_column
+
+_THUMBNAILS, _SIDE, _CAMERAS = 5, 128, 4
+
+
+def to_image(picture: NDArray[Any]) -> Image.Image:
+    """Take `[C, H, W]`. Depth and other wide values are stretched to fill the range of gray."""
+    picture = picture[:3] if len(picture) >= 3 else picture[:1]
+    if picture.dtype != np.uint8:
+        values = np.nan_to_num(picture.astype(float), posinf=0, neginf=0)
+        picture = ((values - values.min()) * 255 / (np.ptp(values) or 1)).astype(np.uint8)
+    return Image.fromarray(np.repeat(picture, 3 // len(picture), 0).transpose(1, 2, 0))
+
+
+def summary(recipe: Recipe) -> str:
+    index, windows = recipe.decoded.index, recipe.windows
+    heading = (
+        f"{len(windows):,} windows from {len(index.sequences.keys.unique()):,} episodes of "
+        f"{index.name}, at snapshot {index.snapshot_id}"
+    )
+    anchors = windows.anchors(np.unique(np.linspace(0, len(windows) - 1, _THUMBNAILS).astype(int)))
+    cameras, rows = list(recipe.decoded.options)[:_CAMERAS], []
+    for name, offsets in windows.shape.offsets.items():
+        cell = html.escape(str(index.schema.field(name).type))
+        if name in cameras:
+            positions = windows.positions(anchors, name)[0][:, :1]
+            cell = " ".join(_thumbnail(recipe, name, position) for position in positions)
+        rows.append(
+            f"<tr><th>{html.escape(name)}</th><td>× {len(offsets)}</td><td>{cell}</td></tr>"
+        )
+    return f"<p><b>{html.escape(heading)}</b></p><table>{''.join(rows)}</table>"
+
+
+def _thumbnail(recipe: Recipe, column: str, position: NDArray[np.int64]) -> str:
+    where = html.escape(recipe.decoded.index.describe(column, position.item()))
+    try:
+        image = to_image(read_column(recipe.decoded, column, position).result()[0, 0].cpu().numpy())
+    except PaimonVideoError as error:
+        return f'<span title="{html.escape(str(error))}">unreadable</span>'
+    image.thumbnail((_SIDE, _SIDE))
+    image.save(data := io.BytesIO(), "PNG")
+    source = f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
+    return f'<img style="display:inline" title="{where}" src="{source}">'

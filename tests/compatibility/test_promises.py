@@ -1,0 +1,48 @@
+"""Programs and stored data from every release keep working. Never change what is in data/."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import paimon_video as pv
+from tests.compatibility.surface import RECORD, parameters, public, surface
+from tests.support import robots, tables
+from tests.support.programs import ROOT
+
+STORED = Path(__file__).parents[1] / "data/release_0_1"
+
+
+def test_signatures_and_flags_only_grow():
+    now = surface()
+    for name, recorded in json.loads(RECORD.read_text()).items():
+        assert recorded.items() <= now[name].items(), name
+        assert all("=" in now[name][added] for added in now[name].keys() - recorded.keys()), name
+
+
+def test_the_reference_lists_every_name_and_parameter():
+    page = (ROOT / "docs/api.md").read_text()
+    for name, value in public():
+        if name != "PaimonVideoError":
+            short = name.rpartition(".")[2]
+            wanted = [p.name for p in parameters(value)]
+            listed = re.findall(rf"`\.?{short}\((.*?)\)`", page)
+            assert wanted in [re.findall(r"(?:^|, )\**(\w+)", each) for each in listed], name
+
+
+def test_a_stored_table_opens_whole_and_knows_its_imports(tmp_path):
+    shutil.copytree(STORED / "default.db", tmp_path / "default.db")
+    rows = robots.truth(robots.V21)
+    robots.assert_holds(tmp_path / "default.db/robot", rows)
+    table = robots.imported(tmp_path, robots.V21, robots.V30)
+    robots.assert_holds(table, rows + robots.truth(robots.V30))
+
+
+def test_stored_loader_states_resume_where_they_were():
+    dataset = pv.ContiguousWindowDataset(
+        STORED / "default.db/robot", columns=robots.TOP, window_size=2
+    )
+    for stored in json.loads((STORED / "states.json").read_text()):
+        loader = pv.WindowLoader(dataset, 4, shuffle=stored["state"]["shuffle"])
+        loader.load_state_dict(stored["state"])
+        assert list(map(list, tables.keys_in(loader))) == stored["rest"]
