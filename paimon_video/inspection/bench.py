@@ -16,7 +16,6 @@ from paimon_video.errors import ArgumentError
 from paimon_video.inspection.info import in_units
 from paimon_video.inspection.target import Target
 from paimon_video.loader.window_loader import WindowLoader
-from paimon_video.reader.memory import bytes_in
 
 _WORTH_IT = 1.2  # A smaller gain may be noise.
 _SHARE_OF_DISK = 0.5
@@ -34,7 +33,7 @@ def bench(
     if not target.cameras:
         raise ArgumentError(f"{target.query.name} has no video column. Pass --expand or --decode.")
     settings = {"columns": target.cameras, "window_size": window, "decode": target.decodes(size)}
-    settings |= {"gaps": "split", **target.layout}
+    settings |= {"gaps": "split", "output": "tensors", **target.layout}
 
     def dataset(**more: Any) -> ContiguousWindowDataset:
         return ContiguousWindowDataset(target.query.scan(), **settings, **more)  # type: ignore[arg-type]
@@ -51,7 +50,7 @@ def bench(
             count = sum(1 for _ in _for(seconds / 2, _epoch(loader, len(loader))))
             ways[name] = _measure(loader, count if is_cached else len(loader), seconds)
     frames = int(plain._recipe.decoded.index.sequences.lengths.sum())
-    needed = frames * bytes_in(next(iter(WindowLoader(plain, 1)))) // window
+    needed = frames * sum(plain[0][name][0].nbytes for name in target.cameras)
     report = {"table": target.query.name, "window": window, "batch_size": batch_size, "ways": ways}
     return report | {"cache_bytes": needed, "advice": _advice(ways, needed, room)}
 

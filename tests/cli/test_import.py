@@ -70,7 +70,8 @@ WANTED = [
 ]
 SHEETS = {
     "plain": 'file,kind,score,count,ok\na.MP4,"cat, big",0.5,1200,true\ncafé b.mp4,dog,-1234.25,3,\n',
-    "german": "\ufeffExport vom;24.12.\r\n;;;;\r\nkind;score;Datei;count;ok;\r\n"
+    "german": "\ufeffExport vom;24.12.\r\n;;;;\r\n"
+    "kind;score;Datei;count;ok;\r\n"
     "x;1;z.mp4;1;;\r\n"
     "dog;-1.234,25;more\\café b.mp4;3;;\r\n\r\ncat, big;0,5;A.mp4;1.200;TRUE;\r\n;;Summe;1203\r\n",
     "pandas, by stem": "\tname\tkind\tscore\tcount\tok\n0\ta\tcat, big\t.5\t1,200\tTrue\n"
