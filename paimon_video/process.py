@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, Generic, Literal, TypeVar
 
@@ -82,9 +82,14 @@ def in_threads(
     stop = threading.Event()
     executor = ThreadPoolExecutor(threads or min(os.cpu_count() or 1, 16), "", stop_when, (stop,))
     try:
-        return list(
-            tqdm(executor.map(work, items), label or "", len(items), False, disable=not label)
-        )
+        return list(with_progress(executor.map(work, items), label, len(items)))
     finally:
         stop.set()  # Or Ctrl-C would wait for a long video to be decoded.
         executor.shutdown(cancel_futures=True)
+
+
+def with_progress(
+    items: Iterable[T], label: str | Literal[False], total: int | None = None
+) -> Iterator[T]:
+    """Show a bar while `items` are taken, if there is a `label`."""
+    yield from tqdm(items, label or "", total, leave=False, disable=not label)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import re
 import sys
 from pathlib import Path
@@ -189,6 +190,7 @@ def transcode(
 
 
 def main() -> None:
+    os.environ.setdefault("TQDM_DELAY", "1")  # Only long work gets a bar.
     logger = logging.getLogger("paimon_video")
     logger.handlers, logger.propagate = [terminal.Warnings()], False
     try:

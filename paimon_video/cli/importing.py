@@ -51,7 +51,7 @@ def run(
                 entries.append(Entry("", str(path), None))
         if not entries:
             raise DataError(f"There are no videos in {', '.join(sources)}.")
-        rows = labels and read_labels(labels, [entry.path for entry in entries], decimal)
+        rows = read_labels(labels, [entry.path for entry in entries], decimal) if labels else None
         table = import_entries(
             entries, Destination(location, options), bounds, True, skip_bad, rows
         )

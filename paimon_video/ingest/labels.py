@@ -143,11 +143,9 @@ def _from_csv(
     header, body = rows[at][1], [row for row in rows[at + 1 :] if row[1] != rows[at][1]]
     _warn_of([cells[key] for _, cells in body if not names.find(cells[key])], where)
     for line, cells in body:  # An open quote swallows the lines after it.
+        swallowed = (later for cell in cells for later in cell.split("\n")[1:])
         if any(
-            names.find(part)
-            for cell in cells
-            for each in cell.split("\n")[1:]
-            for part in each.split(delimiter)[key : key + 1]
+            names.find(part) for later in swallowed for part in later.split(delimiter)[key:][:1]
         ):
             raise DataError(f"{where}, line {line}: a quote before this line is not closed.")
     body = [(line, cells) for line, cells in body if names.find(cells[key])]
@@ -160,9 +158,9 @@ def _from_csv(
         if not name and (not any(cells) or (number == 0 and all(map(str.isdigit, cells)))):
             continue  # Empty, or the row numbers that pandas and R write.
         if not name:
-            line = next(origin for origin, cell in zip(origins, cells, strict=True) if cell)
+            first_used = next(origin for origin, cell in zip(origins, cells, strict=True) if cell)
             raise DataError(
-                f"{line}: column {number + 1} has no name. Name it, or quote values that hold "
+                f"{first_used}: column {number + 1} has no name. Name it, or quote values that hold "
                 f"{delimiter!r}."
             )
         if name in columns:

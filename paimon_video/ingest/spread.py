@@ -4,10 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tqdm.auto import tqdm
-
 from paimon_video.errors import InstallError, PaimonVideoError, StorageError
-from paimon_video.process import in_threads
+from paimon_video.process import in_threads, with_progress
 
 T = TypeVar("T")
 
@@ -39,7 +37,7 @@ class Spread:
         shared, task = ray.put(work), ray.remote(_call).options(scheduling_strategy="SPREAD")
         pending = [task.remote(shared, item) for item in items]
         try:
-            bar = tqdm(pending, label, None, False, disable=not self.progress)
+            bar = with_progress(pending, self.progress and label)
             return [_unwrapped(ray.get(result)) for result in bar]
         except BaseException as error:
             for result in pending:

@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 from pypaimon.multimodal.connection import MultimodalConnection
 from pypaimon.multimodal.table import MultimodalTable
 from pypaimon.schema.data_types import PyarrowFieldParser
-from tqdm.auto import tqdm
 
 from paimon_video import checks
 from paimon_video.errors import ArgumentError, DataError
@@ -21,6 +20,7 @@ from paimon_video.ingest.commit import Part, commit_staged, latest_snapshot, los
 from paimon_video.ingest.files import VideoFile
 from paimon_video.ingest.rows import keeps_values
 from paimon_video.ingest.spread import Spread, shares
+from paimon_video.process import with_progress
 from paimon_video.table.location import Location, Options, find_table, resolve, storage_errors
 from paimon_video.table.query import Query
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY
@@ -87,8 +87,8 @@ class Destination:
         total = len(known) if isinstance(episodes, list) else None
         try:
             table = table or create_table(self._catalog, self._name, schema, list(first.videos))
-            with tqdm(conformed, "Writing", total, False, disable=ray or not progress) as bar:
-                _write(table, schema, bar, Spread(ray, progress))
+            shown = with_progress(conformed, progress and not ray and "Writing", total)
+            _write(table, schema, shown, Spread(ray, progress))
         except BaseException:
             if is_new and table is not None and latest_snapshot(table) is None:
                 self._catalog.drop_table(self._name, ignore_if_not_exists=True)

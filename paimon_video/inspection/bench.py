@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from paimon_video.cache.store import FrameCache
 from paimon_video.dataset import ContiguousWindowDataset
 from paimon_video.errors import ArgumentError
 from paimon_video.inspection.info import in_units
 from paimon_video.inspection.target import Target
 from paimon_video.loader.window_loader import WindowLoader
+from paimon_video.process import with_progress
 
 _WORTH_IT = 1.2  # A smaller gain may be noise.
 _SHARE_OF_DISK = 0.5
@@ -42,7 +41,7 @@ def bench(
     with tempfile.TemporaryDirectory(prefix="paimon-video-", dir=cache_folder) as scratch:
         room = int(shutil.disk_usage(scratch).free * _SHARE_OF_DISK)
         orders = {"in order": False, "uniform": True, "local": "local", "warm cache": True}
-        for name, shuffle in tqdm(orders.items(), "Measuring", None, False, disable=not progress):
+        for name, shuffle in with_progress(orders.items(), progress and "Measuring"):
             is_cached = name == "warm cache"
             source = dataset(cache=FrameCache(scratch, room)) if is_cached else plain
             loader = WindowLoader(source, batch_size, shuffle=shuffle)  # type: ignore[arg-type]

@@ -12,7 +12,7 @@ MARGIN, LINE, PLOT_HEIGHT = 8, 18, 84
 INK, FAINT, MARK = "#202124", "#d5d8dc", "#d9480f"
 
 _COLOURS = "#1f6fb2", "#e8710a", "#2e933c", "#c5221f", "#7b4fb5", "#8c564b", "#d6569b", "#12a4af"
-_AXIS_WIDTH = 60
+_AXIS_WIDTH = 68
 
 
 @functools.cache

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
-from tqdm.auto import tqdm
 
 from paimon_video import checks
 from paimon_video.decode.engine import Next
@@ -17,6 +16,7 @@ from paimon_video.inspection import drawing
 from paimon_video.inspection.target import Target
 from paimon_video.lerobot_io.features import BOOKKEEPING
 from paimon_video.notebook import to_image
+from paimon_video.process import with_progress
 from paimon_video.reader.columns import DecodedColumns
 from paimon_video.reader.request import read_column
 from paimon_video.stats import evenly
@@ -83,7 +83,7 @@ def preview(
     plots = drawing.Plots(values, orders, max(across * step + drawing.MARGIN, _LEAST_WIDTH))
 
     def frames() -> Iterator[NDArray[Any]]:
-        for row in tqdm(range(len(positions)), "Drawing", None, False, disable=not progress):
+        for row in with_progress(range(len(positions)), progress and "Drawing"):
             page = np.asarray(drawing.page(title, [tile(row)], 1, plots.marked([orders[row]])))
             even = [(0, size % 2) for size in page.shape[:2]]  # Players need even sizes.
             yield np.pad(page, [*even, (0, 0)], "edge").transpose(2, 0, 1)

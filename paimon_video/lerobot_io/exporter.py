@@ -7,8 +7,6 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
 from paimon_video import checks
 from paimon_video.errors import ArgumentError, DataError, report
 from paimon_video.lerobot_io import companions
@@ -17,6 +15,7 @@ from paimon_video.lerobot_io.features import BOOKKEEPING
 from paimon_video.lerobot_io.inferred import infer_feature, infer_fps
 from paimon_video.lerobot_io.meta import Meta
 from paimon_video.options import Decode
+from paimon_video.process import with_progress
 from paimon_video.reader.columns import DecodedColumns
 from paimon_video.table import group
 from paimon_video.table.frames import FrameIndex
@@ -79,7 +78,7 @@ def export_lerobot(
             folder = scratch / target.name  # Made with the usual permissions.
             writer = DatasetWriter(decoded, folder, info, base, task, is_everything)
             episodes = range(len(index.sequences.lengths))
-            for episode in tqdm(episodes, "Exporting", None, False, disable=not progress):
+            for episode in with_progress(episodes, progress and "Exporting"):
                 writer.add(episode)
             writer.finish()
             folder.rename(target)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 from pypaimon.multimodal.table import MultimodalTable
-from tqdm.auto import tqdm
 
 from paimon_video.errors import ArgumentError, DataError, PaimonVideoError, settle
 from paimon_video.ingest.commit import Part, commit_staged, latest_snapshot, lost_race, stage
@@ -20,6 +19,7 @@ from paimon_video.lerobot_io.layout import Dataset, read_dataset
 from paimon_video.lerobot_io.meta import Meta
 from paimon_video.lerobot_io.rows import RowReader, image_problems
 from paimon_video.lerobot_io.videos import Placed, place_videos
+from paimon_video.process import with_progress
 from paimon_video.table import group
 from paimon_video.table.location import Location, Options, find_table, resolve, storage_errors
 from paimon_video.table.query import Query
@@ -116,9 +116,7 @@ def _check(
     digest = receipts.Digest(dataset.meta.labels)
     problems: list[tuple[str, PaimonVideoError]] = []
     good: list[int] = []
-    for place, episode in enumerate(
-        tqdm(dataset.episodes, "Checking", None, False, disable=not progress)
-    ):
+    for place, episode in enumerate(with_progress(dataset.episodes, progress and "Checking")):
         where, videos, earlier = f"episode {episode.number}", {}, len(problems)
         for camera in sorted(episode.videos):
             if isinstance(outcome := placed[episode.number, camera], Placed):
@@ -170,7 +168,7 @@ def _write(table: MultimodalTable, checked: _Checked, progress: bool) -> None:
     new = list(zip(dataset.episodes, checked.videos, strict=True))[skipped:]
 
     def parts() -> Iterator[Part]:
-        for episode, videos in tqdm(new, "Writing", None, False, disable=not progress):
+        for episode, videos in with_progress(new, progress and "Writing"):
             rows = extension.renumbered(checked.reader.rows(episode))
             yield Part(_with_videos(rows, videos, query.schema), [v.file for v in videos.values()])
 

@@ -73,7 +73,8 @@ SHEETS = {
     "german": "\ufeffExport vom;24.12.\r\n;;;;\r\n"
     "kind;score;Datei;count;ok;\r\n"
     "x;1;z.mp4;1;;\r\n"
-    "dog;-1.234,25;more\\café b.mp4;3;;\r\n\r\ncat, big;0,5;A.mp4;1.200;TRUE;\r\n;;Summe;1203\r\n",
+    "dog;-1.234,25;more\\café b.mp4;3;;\r\n\r\ncat, big;0,5;A.mp4;1.200;TRUE;\r\n"
+    ";;Summe;1203\r\n",
     "pandas, by stem": "\tname\tkind\tscore\tcount\tok\n0\ta\tcat, big\t.5\t1,200\tTrue\n"
     "1\tcafe\u0301 b\tdog\t-1,234.25\t3\tNA\n",
 }
