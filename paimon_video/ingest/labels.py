@@ -143,10 +143,8 @@ def _from_csv(
     header, body = rows[at][1], [row for row in rows[at + 1 :] if row[1] != rows[at][1]]
     _warn_of([cells[key] for _, cells in body if not names.find(cells[key])], where)
     for line, cells in body:  # An open quote swallows the lines after it.
-        swallowed = (later for cell in cells for later in cell.split("\n")[1:])
-        if any(
-            names.find(part) for later in swallowed for part in later.split(delimiter)[key:][:1]
-        ):
+        swallowed = (later.split(delimiter) for cell in cells for later in cell.split("\n")[1:])
+        if any(len(parts) > key and names.find(parts[key]) for parts in swallowed):
             raise DataError(f"{where}, line {line}: a quote before this line is not closed.")
     body = [(line, cells) for line, cells in body if names.find(cells[key])]
     origins = [f"{where}, line {line}" for line, _ in body]

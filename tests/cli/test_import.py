@@ -69,7 +69,8 @@ WANTED = [
     {"kind": "dog", "score": -1234.25, "count": 3, "ok": None},
 ]
 SHEETS = {
-    "plain": 'file,kind,score,count,ok\na.MP4,"cat, big",0.5,1200,true\ncafé b.mp4,dog,-1234.25,3,\n',
+    "plain": 'file,kind,score,count,ok\na.MP4,"cat, big",0.5,1200,true\n'
+    "café b.mp4,dog,-1234.25,3,\n",
     "german": "\ufeffExport vom;24.12.\r\n;;;;\r\n"
     "kind;score;Datei;count;ok;\r\n"
     "x;1;z.mp4;1;;\r\n"
@@ -119,3 +120,10 @@ def test_labels_for_each_frame_and_a_video_without(cli, folder, tmp_path):
     cli(*arguments, "--skip-bad")
     found = pv.FrameReader(TABLE).read(0, [59, 2])
     assert (found["n"].tolist(), found["id"]) == ([59.0, 2.0], ["0059", "002"])
+
+
+def test_odd_numbers(tmp_path, caplog):
+    (tmp_path / "l.csv").write_text("file,n,x\na,(1.5),1\nb,2-,#DIV/0!\nc,\uff13,2\n", "utf-8")
+    found = read_labels(tmp_path / "l.csv", ["a.mp4", "b.mp4", "c.mp4"])
+    assert [rows["n"][0].as_py() for rows in found.values()] == [-1.5, -2, 3]
+    assert "line 3: '#DIV/0!' is no number" in caplog.text
