@@ -54,7 +54,10 @@ def run(scratch: Path) -> None:
     mixed = next(iter(local))
     measure.assert_equal(mixed["video"], readers["torchcodec"]()(indices_of(mixed)), "torchcodec")
     local.stats(reset=True)
-    runs["ours, uniform"] = lambda: measure.consume(uniform(), BATCH * BATCHES)
+    # Each round is of a new epoch, since our cached decoders could gain from a repeat.
+    runs["ours, uniform"] = lambda: measure.consume(
+        itertools.islice(loader, BATCHES), BATCH * BATCHES
+    )
     runs["ours, local shuffle"] = measure.whole_epoch(local)
     rates = measure.rates(runs)
     measure.save("clips", rates)

@@ -16,12 +16,12 @@ from paimon_video.reader.request import read_column
 _THUMBNAILS, _SIDE, _CAMERAS = 5, 128, 4
 
 
-def to_image(picture: NDArray[Any]) -> Image.Image:
-    """Take `[C, H, W]`. Depth and other wide values are stretched to fill the range of gray."""
+def to_image(picture: NDArray[Any], white: float | None = None) -> Image.Image:
+    """Take `[C, H, W]`. Depth and other wide values run from black at 0 to `white`."""
     picture = picture[:3] if len(picture) >= 3 else picture[:1]
     if picture.dtype != np.uint8:
         values = np.nan_to_num(picture.astype(float), posinf=0, neginf=0)
-        picture = ((values - values.min()) * 255 / (np.ptp(values) or 1)).astype(np.uint8)
+        picture = (values * 255 / (white or values.max() or 1)).clip(0, 255).astype(np.uint8)
     return Image.fromarray(np.repeat(picture, 3 // len(picture), 0).transpose(1, 2, 0))
 
 

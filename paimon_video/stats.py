@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from paimon_video import checks
@@ -15,7 +16,8 @@ from paimon_video.table.cells import Int64s
 from paimon_video.table.location import Options
 from paimon_video.table.query import Query, Source
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, DecodeArgument, select
-from paimon_video.table.values import is_numeric
+from paimon_video.table.snapshot import PinnedScan
+from paimon_video.table.values import is_numeric, to_numpy
 
 QUANTILES = 0.01, 0.1, 0.5, 0.9, 0.99
 
@@ -29,13 +31,14 @@ def compute_stats(
     quantiles: Iterable[float] = QUANTILES,
     image_sample: int = 256,
     decode: DecodeArgument = None,
+    expand: str | None = None,
     group_key: str = GROUP_KEY,
     order_key: str = ORDER_KEY,
     options: Options = None,
 ) -> dict[str, Stats]:
     """Return `min`, `max`, `mean`, `std`, `count` and `q01` to `q99` of each column.
 
-    Numeric columns are described exactly, over all the rows of the query.
+    Numeric columns are described exactly, over the rows of the query that are not NULL.
 
     Args:
         columns: by default the numeric ones, for which nothing is decoded.
@@ -51,18 +54,33 @@ def compute_stats(
         selected = query.projection or query.columns
         columns = [name for name in selected if is_numeric(query.schema.field(name).type)]
     names = checks.column_list(columns, query.columns, "columns", f"the table {query.name}")
-    selection = select(query, names, group_key, order_key, decode or Decode(), None, keys=True)
-    decoded = DecodedColumns(selection, "split")
-    rows = np.arange(decoded.index.sequences.lengths.sum())
-    stats = {}
-    for name in names:
-        if name in decoded.options:
-            stats[name] = count_pixels(decoded, name, evenly(rows, image_sample)).describe(levels)
-        elif is_numeric(kind := query.schema.field(name).type):
-            stats[name] = describe(read_rows(decoded, [name], rows)[name].numpy(), levels)
-        else:
-            raise DataError(f"The column {name!r} of {query.name} is {kind}, which has no mean.")
+    numeric = [name for name in names if is_numeric(query.schema.field(name).type)]
+    rows = PinnedScan(query, numeric).to_table() if numeric else {}
+    stats = {name: describe(_numbers(query, name, rows[name]), levels) for name in numeric}
+    if cameras := [name for name in names if name not in numeric]:
+        selection = select(
+            query, cameras, group_key, order_key, decode or Decode(), expand, keys=True
+        )
+        for name in (name for name in cameras if name not in selection.decodes):
+            raise DataError(
+                f"The column {name!r} of {query.name} has no mean. If it holds frames, name it "
+                "in decode=."
+            )
+        decoded = DecodedColumns(selection, "split")
+        sample = evenly(np.arange(decoded.index.sequences.lengths.sum()), image_sample)
+        stats |= {name: count_pixels(decoded, name, sample).describe(levels) for name in cameras}
     return stats
+
+
+def _numbers(query: Query, column: str, values: pa.ChunkedArray) -> NDArray[Any]:
+    if not len(values):
+        raise DataError(f"No row of {query.name} is selected, so there are no statistics.")
+    if (numbers := to_numpy(values.drop_null().combine_chunks())) is None:
+        raise DataError(
+            f"The arrays in the column {column!r} of {query.name} hold NULLs or differ in length. "
+            "Leave it out of columns=, or filter those rows out."
+        )
+    return numbers
 
 
 def evenly(positions: Int64s, count: int) -> Int64s:
@@ -76,6 +94,8 @@ def _names(quantiles: Sequence[float]) -> list[str]:
 
 def describe(values: NDArray[Any], quantiles: Sequence[float] = QUANTILES) -> Stats:
     """Describe `[N, ...]` values along their first axis. A scalar's figures have shape `[1]`."""
+    if not len(values):
+        return {**dict.fromkeys(_names(quantiles), np.full(1, np.nan)), "count": np.array([0])}
     flat = values.reshape(len(values), -1)
     step = max(1, (1 << 24) // len(values))  # Bounds the copies in float64.
     parts = []

@@ -70,3 +70,13 @@ def test_a_failure_leaves_no_table(tmp_path):
     with pytest.raises(ValueError, match="episode_index 1"):
         pv.transcode(table, tmp_path / "other.db/copy")
     assert not list((tmp_path / "other.db").iterdir())
+
+
+def test_a_selection_keeps_depth_and_what_was_imported(tmp_path):
+    table, depth = robots.imported(tmp_path, robots.ALL_KINDS), "observation.images.depth"
+    copy, _ = pv.transcode(table.scan().select([depth]), tmp_path / "default.db/depth")
+    assert np.array_equal(*(pv.FrameReader(t).read(1, [2], depth)[depth] for t in (copy, table)))
+    pv.transcode(
+        robots.imported(tmp_path / "a", robots.V30, robots.V21), tmp_path / "b/default.db/robot"
+    )
+    assert len(pv.FrameReader(robots.imported(tmp_path / "b", robots.V21)).episodes) == 6

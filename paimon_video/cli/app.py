@@ -134,8 +134,10 @@ def bench(
     window: Annotated[int, Option(min=1, help="Frames in a sample.")] = 2,
     batch_size: Annotated[int, Option(min=1)] = 32,
     size: Size = None,
-    seconds: Annotated[float, Option(min=0, help="For each way of reading.")] = 5,
-    cache_dir: Annotated[Path | None, Option(help="The disk to try the cache on.")] = None,
+    seconds: Annotated[float, Option(min=0.1, help="For each way of reading.")] = 5,
+    cache_dir: Annotated[
+        Path | None, Option(exists=True, help="The disk to try the cache on.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Measure the table in each order and with the cache, and say what to use."""
@@ -193,10 +195,11 @@ def main() -> None:
     os.environ.setdefault("TQDM_DELAY", "1")  # Only long work gets a bar.
     logger = logging.getLogger("paimon_video")
     logger.handlers, logger.propagate = [terminal.Warnings()], False
+    logging.getLogger("pypaimon").setLevel(logging.CRITICAL)  # It logs each error that it raises.
     try:
         status = app(prog_name="paimon-video", standalone_mode=False)
     except (PaimonVideoError, OSError) as error:
-        terminal.say(f"error: {error}".split("\n"), is_error=True)
+        terminal.say(f"error: {terminal.with_flags(str(error))}".split("\n"), is_error=True)
         status = 1
     except Exception as error:
         if not hasattr(error, "format_message"):  # Typer's errors of usage have it.

@@ -2,13 +2,11 @@
 
 from pathlib import Path
 
-import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from paimon_video.ingest.videos import Episode
-from paimon_video.media.compat import reformat
+from paimon_video.transcoding.encoder import Encoding
 
 _SIDE, _FRAMES = 96, 60
 
@@ -21,7 +19,8 @@ def record_episode(folder: Path, number: int) -> Episode:
     videos = {camera: folder / f"{camera}-{number}.mp4" for camera in views}
     for camera, track in views.items():
         background = random.integers(20, 130, 3)
-        _encode(videos[camera], [_draw(x, y, background) for x, y in track])
+        pictures = (_draw(x, y, background).transpose(2, 0, 1) for x, y in track)
+        Encoding("h264", gop=10, crf=23).encode(pictures, 30, videos[camera])
     return Episode(videos, {"action": position})
 
 
@@ -31,16 +30,3 @@ def _draw(x: float, y: float, background: NDArray[np.int64]) -> NDArray[np.uint8
     ball = np.clip((0.25 - distance) * 30, 0, 1)[..., None]
     picture: NDArray[np.uint8] = (ball * (250, 170, 40) + (1 - ball) * background).astype(np.uint8)
     return picture
-
-
-def _encode(path: Path, pictures: list[NDArray[np.uint8]]) -> None:
-    reformatter = VideoReformatter()
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("h264", rate=30, options={"g": "10"})
-        stream.width = stream.height = _SIDE
-        for picture in pictures:
-            frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
-            container.mux(
-                stream.encode(reformat(reformatter, frame, frame.width, frame.height, "yuv420p"))
-            )
-        container.mux(stream.encode())

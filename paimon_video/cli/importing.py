@@ -1,12 +1,13 @@
 """Tell what kind of thing the user wants imported, and import it."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
 
 from paimon_video.errors import ArgumentError, DataError
 from paimon_video.ingest.file_list import import_entries
-from paimon_video.ingest.folders import has_classes, is_video_name, read_folder
+from paimon_video.ingest.folders import class_folders, has_classes, is_video_name, read_folder
 from paimon_video.ingest.labels import read_labels
 from paimon_video.ingest.list_parser import Entry, is_text, read_list
 from paimon_video.ingest.writer import Destination
@@ -15,6 +16,8 @@ from paimon_video.table.location import Options, find_table, resolve
 from paimon_video.table.query import Query
 from paimon_video.table.selection import GROUP_KEY
 from paimon_video.table.snapshot import PinnedScan
+
+logger = logging.getLogger("paimon_video")
 
 
 def run(
@@ -27,23 +30,24 @@ def run(
     skip_bad: bool,
     lerobot: dict[str, Any],
 ) -> dict[str, Any]:
-    before, others = _episodes(location, options), list[Path]()
+    before, others, classes = _episodes(location, options), list[Path](), list[str]()
     if any(map(_is_lerobot, sources)):
         from paimon_video.lerobot_io.importer import import_lerobot
 
-        if labels or not all(map(_is_lerobot, sources)):
+        if labels or len(sources) > 1:
             raise ArgumentError("Import a LeRobot dataset without other sources and --labels.")
-        for source in sources:
-            table = import_lerobot(source, location, options=options, skip_bad=skip_bad, **lerobot)
+        table = import_lerobot(sources[0], location, options=options, skip_bad=skip_bad, **lerobot)
     else:
         if flags := [f"--{name.replace('_', '-')}" for name, value in lerobot.items() if value]:
             raise ArgumentError(f"{flags[0]} is only for a LeRobot dataset.")
         entries: list[Entry] = []
         for path in map(Path, sources):
             if path.is_dir():
-                found, rest = read_folder(
-                    path, len(sources) == 1 and not labels and has_classes(path)
-                )
+                for info in path.glob("*/meta/info.json"):
+                    raise ArgumentError(f"{info.parents[1]} is a LeRobot dataset. Import it alone.")
+                is_labelled = len(sources) == 1 and not labels and has_classes(path)
+                found, rest = read_folder(path, is_labelled)
+                classes = [folder.name for folder in class_folders(path)] * is_labelled
                 entries, others = entries + found, others + rest
             elif not is_video_name(path.name) and is_text(path):
                 entries += read_list(path)
@@ -55,6 +59,10 @@ def run(
         table = import_entries(
             entries, Destination(location, options), bounds, True, skip_bad, rows
         )
+    if classes and before[0]:
+        logger.warning(
+            "The labels count this folder's classes from 0, whatever %s had.", table.name
+        )
     after = _episodes(location, options)
     return {
         "table": table.name,
@@ -63,6 +71,7 @@ def run(
         "columns": {
             field.name: str(field.type).split(" NOT")[0] for field in table.raw_table.fields
         },
+        "classes": classes,
         "passed_over": list(map(str, others)),
     }
 

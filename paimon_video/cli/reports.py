@@ -54,7 +54,7 @@ def info(report: Report) -> Iterator[str]:
 
 def snippet(table: TableArguments, target: Target, report: Report) -> str | None:
     """Return a program that reads the table. Its strings are ASCII, so they show as they are."""
-    if not report["cameras"]:
+    if not report["cameras"] or report["is_faulty"]:
         return None
     lines, opening = ["import paimon_video as pv"], ascii(table.location)
     if config := config_file(table.location, table.config):
@@ -85,10 +85,16 @@ def verify(report: Report) -> Iterator[str]:
         where = [f"episode {problem['episode']}"] * (problem["episode"] is not None)
         where += filter(None, [problem["column"]])
         yield f"{', '.join(where) or report['table']}: {problem['kind']}: {problem['detail']}"
+    if not report["cameras"]:
+        yield "No video was checked. Name a column of paths or bytes with --expand or --decode."
     if not report["problems"]:
         yield f"No problems in {report['rows_checked']:,} rows of {report['table']}."
+    elif report["filter"] and not report["filter"].isprintable():
+        yield "--json has the filter that leaves these out; a terminal cannot show it."
     elif report["filter"]:
         yield from ("", "This filter leaves the bad episodes out:", report["filter"])
+    elif report["bad_episodes"]:
+        yield "No filter can name these episodes. Use another --group-key."
 
 
 def bench(report: Report) -> Iterator[str]:
@@ -104,6 +110,8 @@ def bench(report: Report) -> Iterator[str]:
 def imported(report: Report) -> Iterator[str]:
     yield "Added {episodes:,} episodes with {frames:,} frames to {table}.".format_map(report)
     yield f"columns: {', '.join(f'{name} {kind}' for name, kind in report['columns'].items())}"
+    if report["classes"]:
+        yield f"labels: {', '.join(f'{n} {name}' for n, name in enumerate(report['classes']))}"
 
 
 def transcoded(report: Report) -> Iterator[str]:

@@ -89,6 +89,8 @@ def _labels(
 ) -> dict[str, pa.Array]:
     if (rows := labels.get(entry.path)) is None:
         raise DataError(f"The labels have no row for {entry.path}.")
+    if "timestamp" in rows.column_names and ORDER_KEY not in rows.column_names:
+        taken = [*taken, "timestamp"]
     if clashes := sorted(set(rows.column_names).intersection(taken)):
         raise ArgumentError(f"The import fills the columns {clashes}. Rename them in the labels.")
     places = [0] * len(frames)

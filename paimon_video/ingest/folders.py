@@ -34,6 +34,10 @@ def _files(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
             yield from _files(inner, above | {path.resolve()})
 
 
+def class_folders(root: Path) -> list[Path]:
+    return [path for path in _visible(root) if path.is_dir()]
+
+
 def has_classes(root: Path) -> bool:
     """Whether all its videos are in subfolders."""
     return not any(path.is_file() and is_video_name(path.name) for path in _visible(root))
@@ -41,7 +45,7 @@ def has_classes(root: Path) -> bool:
 
 def read_folder(root: Path, labelled: bool) -> tuple[list[Entry], list[Path]]:
     """Return the videos at any depth, and the other files. Labels count the sorted subfolders."""
-    classes = {path: n for n, path in enumerate(p for p in _visible(root) if p.is_dir())}
+    classes = {path: n for n, path in enumerate(class_folders(root))}
     entries, others = [], []
     for top in _visible(root):
         for path in _files(top, frozenset([root.resolve()])):

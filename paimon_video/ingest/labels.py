@@ -19,7 +19,7 @@ from paimon_video.ingest.rows import to_table
 from paimon_video.table.location import storage_errors
 from paimon_video.table.selection import ORDER_KEY
 
-_KEY_NAMES = {"path", "file", "filename", "file_name", "file name", "video", "clip", "name", "id"}
+_KEY_NAMES = {"path", "file", "filename", "file_name", "file name", "video", "clip", "name"}
 
 Row = tuple[int, list[str]]  # Its line, and its cells.
 
@@ -43,7 +43,12 @@ class _Names:
         return tuple(part for part in text.split("/") if part not in ("", ".", ".."))
 
     def find(self, cell: str) -> set[str]:
-        return self._videos.get(self._parts(cell), set())
+        parts = self._parts(cell)
+        is_absolute = (
+            cell.startswith(("/", "\\")) or ":" in cell[:6]
+        )  # On another machine, perhaps.
+        ends = (parts[start:] for start in range(len(parts) if is_absolute else 1))
+        return next((self._videos[end] for end in ends if end in self._videos), set())
 
 
 def read_labels(
@@ -72,12 +77,28 @@ def read_labels(
 
 def _key_column(rows: Sequence[Sequence[str]], names: _Names) -> tuple[int, int]:
     """Return how many videos the best column names, and that column."""
-    found: defaultdict[int, set[str]] = defaultdict(set)
-    for column, cell in (pair for row in rows for pair in enumerate(row)):
-        found[column] |= names.find(cell)
-    titled = {n for row in rows[:20] for n, cell in enumerate(row) if cell.lower() in _KEY_NAMES}
-    best = max(found, key=lambda n: (len(found[n]), n in titled, -n), default=0)
-    return len(found[best]), best
+    found: defaultdict[int, dict[int, set[str]]] = defaultdict(dict)  # By column and row.
+    for number, row in enumerate(rows):
+        for column, cell in enumerate(row):
+            if videos := names.find(cell):
+                found[column][number] = videos
+
+    def rank(column: int) -> tuple[bool, int, bool]:
+        is_titled = any(row[column].lower() in _KEY_NAMES for row in rows[:20] if column < len(row))
+        has_extensions = any(is_video_name(rows[number][column]) for number in found[column])
+        return has_extensions, len(set().union(*found[column].values())), is_titled
+
+    if not found:
+        return 0, 0
+    best, *others = sorted(found, key=rank, reverse=True)
+    # Row numbers and ids match videos named 1, 2, 3 as well as their real names do.
+    for other in others:
+        if rank(other) == rank(best) and found[other] != found[best]:
+            raise DataError(
+                f"Columns {best + 1} and {other + 1} of the labels could both name the videos. "
+                "Call the right one `file`, or give its values their extensions."
+            )
+    return rank(best)[1], best
 
 
 def _no_match(where: str) -> DataError:
@@ -149,7 +170,9 @@ def _from_csv(
     body = [(line, cells) for line, cells in body if names.find(cells[key])]
     origins = [f"{where}, line {line}" for line, _ in body]
     others = {n: [cells[n] for _, cells in body] for n in range(width) if n != key}
-    mark = decimal or numbers.decimal_mark(cell for cells in others.values() for cell in cells)
+    usual = "," if delimiter == ";" else "."
+    proven = numbers.decimal_mark(cell for cells in others.values() for cell in cells)
+    mark = decimal or (usual if proven == usual else None)  # "1,2" in another column may be a list.
     columns = {}
     for number, cells in others.items():
         name = header[number]
@@ -158,12 +181,12 @@ def _from_csv(
         if not name:
             first_used = next(origin for origin, cell in zip(origins, cells, strict=True) if cell)
             raise DataError(
-                f"{first_used}: column {number + 1} has no name. Name it, or quote values that hold "
-                f"{delimiter!r}."
+                f"{first_used}: column {number + 1} has no name. Name it, or quote the values "
+                f"that hold {delimiter!r}."
             )
         if name in columns:
             raise DataError(f"{where}, line {rows[at][0]}: two columns are named {name!r}.")
-        columns[name] = numbers.typed(cells, origins, mark, "," if delimiter == ";" else ".")
+        columns[name] = numbers.typed(cells, origins, mark, usual)
     if not columns:
         raise DataError(f"{where} has no column besides the videos' names.")
     return [cells[key] for _, cells in body], origins, pa.table(columns)
@@ -176,6 +199,7 @@ def _header(above: Sequence[Row], key: int, has_extensions: bool) -> int | None:
     ]
     filled = {n: sum(map(bool, above[n][1])) for n in possible}
     wide = [n for n in possible if filled[n] > 1 and filled[n] >= max(filled.values()) - 1]
+    wide = [n for n in wide if not any(map(numbers.is_number, above[n][1]))] or wide
     titled = [n for n in wide if above[n][1][key].lower() in _KEY_NAMES]
     found = titled or wide or possible
     return (found[-1] if titled or has_extensions else found[0]) if found else None

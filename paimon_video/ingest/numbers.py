@@ -37,6 +37,10 @@ def _marks(cell: str) -> set[str]:
     return {mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(_usual_form(cell))}
 
 
+def is_number(cell: str) -> bool:
+    return bool(_marks(cell))
+
+
 def decimal_mark(cells: Iterable[str]) -> str | None:
     """Return the mark that some of `cells` prove, unless others prove the other."""
     proven = {marks.pop() for marks in map(_marks, cells) if len(marks) == 1}

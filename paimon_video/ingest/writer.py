@@ -152,6 +152,7 @@ def _conform(episode: CheckedEpisode, first: CheckedEpisode, schema: pa.Schema) 
     columns = {}
     for name in episode.rows.column_names:
         values, kind = episode.rows[name], schema.field(name).type
+        values = pa.nulls(len(values), kind) if values.null_count == len(values) else values
         try:
             if not keeps_values(values.type, kind):
                 raise pa.ArrowInvalid("converting it would change its values")
@@ -168,10 +169,10 @@ def _write(
     table: MultimodalTable, schema: pa.Schema, episodes: Iterable[CheckedEpisode], spread: Spread
 ) -> None:
     with storage_errors(f"Cannot import into {table.name}"):
-        base, first_number = latest_snapshot(table), _next_episode(table)
+        base, first_number = latest_snapshot(table), next_episode(table)
 
     def check_numbers() -> None:
-        if latest_snapshot(table) != base and _next_episode(table) != first_number:
+        if latest_snapshot(table) != base and next_episode(table) != first_number:
             raise lost_race(table)
 
     write = functools.partial(_stage, table.raw_table, schema)
@@ -211,7 +212,7 @@ def _arrow_rows(schema: pa.Schema, number: int, episode: CheckedEpisode) -> pa.T
     return pa.Table.from_arrays(arrays, schema=schema).combine_chunks()
 
 
-def _next_episode(table: MultimodalTable) -> int:
+def next_episode(table: MultimodalTable) -> int:
     batches = PinnedScan(Query.of(table), [EPISODE]).batches()
     highest = (pc.max(batch.column(0)).as_py() for batch in batches)
     return max((int(number) + 1 for number in highest if number is not None), default=0)

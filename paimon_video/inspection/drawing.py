@@ -1,6 +1,7 @@
 """Labelled tiles of cameras, and line plots to go beneath them."""
 
 import functools
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,12 +18,19 @@ _AXIS_WIDTH = 68
 
 @functools.cache
 def _font() -> Any:
-    return ImageFont.load_default(13)
+    try:
+        return ImageFont.truetype("DejaVuSans.ttf", 12)
+    except OSError:
+        return ImageFont.load_default(13)
 
 
 def write(pen: ImageDraw.ImageDraw, at: tuple[float, float], text: str, width: float) -> None:
     """Write one line, cut to `width`."""
     text = "".join(letter if letter.isprintable() else " " for letter in text[:400])
+    if _font().getname()[0] != "DejaVu Sans":  # Pillow's own font has no accents.
+        text = "".join(
+            c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c)
+        )
     while text and pen.textlength(text, _font()) > width:
         text = text[:-4] + "..." if len(text) > 4 else ""
     pen.text(at, text, INK, _font())
@@ -64,6 +72,7 @@ class Plots:
             ys = top + 3 + (PLOT_HEIGHT - 6) * ((high - values) / ((high - low) or np.inf))
             for number, line in enumerate(ys.T):
                 points = np.c_[xs, line][np.isfinite(line)]
+                points = np.r_[points, np.add(points, (4, 0))] if len(points) == 1 else points
                 pen.line(points.ravel().tolist(), _COLOURS[number % len(_COLOURS)])
         if columns:
             bottom = self._tops[-1] + PLOT_HEIGHT + 2

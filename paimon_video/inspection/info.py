@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from paimon_video.errors import PaimonVideoError
+from paimon_video.errors import PaimonVideoError, StorageError
 from paimon_video.inspection.target import Target
+from paimon_video.inspection.verify import in_keys
 from paimon_video.media.packets import PacketTable
 from paimon_video.process import in_threads
 from paimon_video.reader.columns import DecodedColumns
@@ -53,10 +54,21 @@ def table_info(target: Target) -> dict[str, Any]:
         report["advice"] = [hint]
         if not {target.group_key, target.order_key} <= {*query.columns}:
             return report
-    decoded = target.open()
+    try:
+        decoded = target.open()
+    except StorageError as error:
+        return report | {"advice": [str(error)]}
     sequences = decoded.index.sequences
     report |= {"episodes": len(sequences.keys.unique()), "frames": int(sequences.lengths.sum())}
     report["has_gaps"] = len(sequences.keys) > report["episodes"]
+    unreadable = [why for _, why in decoded.index.left_out if why]
+    report["is_faulty"] = bool(
+        unreadable or any(p.kind == "duplicate" for p in in_keys(decoded.index))
+    )
+    if report["is_faulty"]:
+        report["advice"] = [
+            "Some rows are doubled or unreadable. `paimon-video verify` names them."
+        ]
     report["cameras"] = {name: _camera(decoded, name) for name in target.cameras}
     report["advice"] += _advice(list(report["cameras"].values()), report["frames"])
     return report

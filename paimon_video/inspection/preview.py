@@ -66,7 +66,7 @@ def preview(
         pictures, caption = {}, f"{target.order_key} {orders[row]}"
         for name in target.cameras:
             request = read_column(decoded, name, positions[row : row + 1], Next(follows=True))
-            picture = to_image(request.result()[0, 0].numpy())
+            picture = to_image(request.result()[0, 0].numpy(), whites.get(name))
             sizes.setdefault(name, (picture.width * height // picture.height, height))
             label = name.removeprefix("observation.images.")
             pictures[label + " (unreadable)" * bool(request.is_bad.any())] = ImageOps.pad(
@@ -75,6 +75,13 @@ def preview(
         return drawing.tile(pictures, caption)
 
     sizes: dict[str, tuple[int, int]] = {}
+    whites = {
+        name: max(
+            float(read_column(decoded, name, at).result().max())
+            for at in evenly(positions, _TILES)[:, None]
+        )
+        for name in decoded.index.selection.depths
+    }
     step = tile(0).width + drawing.MARGIN
     is_sheet = output.suffix.lower() == ".png"
     shown = evenly(np.arange(len(positions)), _TILES).tolist()

@@ -2,98 +2,82 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paimon_video.decode.engine import Next, damage_in
-from paimon_video.errors import DecodeError, EmptyError, NotFoundError, PaimonVideoError
+from paimon_video.errors import (
+    DecodeError,
+    EmptyError,
+    NotFoundError,
+    PaimonVideoError,
+    StorageError,
+)
+from paimon_video.inspection.table_files import Problem, bad_companions, bad_files
 from paimon_video.inspection.target import Target
 from paimon_video.process import in_threads
 from paimon_video.reader.columns import DecodedColumns
 from paimon_video.table.cells import NULL, ByteRange, Int64s, SpilledVideo
 from paimon_video.table.frames import FrameIndex
+from paimon_video.table.query import Query
 from paimon_video.table.snapshot import PinnedScan
 
 Fault = tuple[str, NDArray[np.bool_], str]  # Its kind, the rows that have it, and the details.
 
 
-class Problem(NamedTuple):
-    episode: Any  # None if it cannot be told.
-    column: str | None
-    kind: str
-    detail: str
-
-
 def verify(target: Target, deep: bool, progress: bool) -> dict[str, Any]:
-    problems, rows = list(_lost_files(target)), 0
+    problems, rows = list(bad_files(target)), 0
     lost = list({problem.episode for problem in problems})
     try:
-        if None not in lost:  # pypaimon cannot scan past such a file.
+        if None not in lost:
             decoded = (target.narrowed(lost, keep=False) if lost else target).open()
             problems += _in_rows(decoded, deep, progress)
             rows = int(decoded.index.sequences.lengths.sum())
     except EmptyError as error:
-        problems += (Problem(key, target.expand, "unreadable", why) for key, why in error.left_out)
-        if not problems:
-            raise
+        problems += _left_out(error.left_out, target.expand)
+    except StorageError as error:
+        problems.append(Problem(None, None, "unreadable", str(error)))
+    problems += bad_companions(target.query)
     episodes = sorted({problem.episode for problem in problems} - {None})
     problems.sort(key=lambda problem: (problem.episode is not None, problem.episode))
-    can_filter = episodes and target.group_key in target.query.columns and None not in lost
     return {
         "table": target.query.name,
+        "cameras": target.cameras,
         "rows_checked": rows,
         "problems": [problem._asdict() for problem in problems],
         "bad_episodes": episodes,
-        "filter": f"{target.group_key} NOT IN ({', '.join(map(_literal, episodes))})"
-        if can_filter
-        else None,
+        "filter": _filter(target, episodes) if episodes else None,
     }
 
 
-def _literal(key: Any) -> str:
-    text = str(key)
-    quote = '"' if "'" in text else "'"
-    return text if isinstance(key, int | float) else f"{quote}{text}{quote}"
+def _filter(target: Target, episodes: list[Any]) -> str | None:
+    """Return a filter that was tried and leaves `episodes` out. Some keys cannot be spelled."""
+
+    def literal(key: Any) -> str:
+        quote = "" if isinstance(key, int | float) else '"' if "'" in str(key) else "'"
+        return f"{quote}{key}{quote}"
+
+    text = f"{target.group_key} NOT IN ({', '.join(map(literal, episodes))})"
+    try:
+        rest = Query.of(Query(target.query.table).scan().where(text))
+        left = PinnedScan(rest, [target.group_key]).to_table()[0].unique().to_pylist()
+    except Exception:
+        return None
+    return None if set(left).intersection(episodes) else text
 
 
-def _lost_files(target: Target) -> Iterator[Problem]:
-    """Compare the table's own files with what its manifests say."""
-    query, key = target.query, target.group_key
-    scan = PinnedScan(query, query.columns)
-
-    def fault(file: Any) -> tuple[str, str] | None:
-        try:
-            size = query.table.file_io.get_file_size(file.file_path)
-        except OSError:
-            return "missing file", f"{file.file_path} is missing"
-        cut = "cut file", f"{file.file_path} has {size} of its {file.file_size} bytes"
-        return cut if size < file.file_size else None
-
-    found = [
-        (f, why)
-        for f, why in zip(scan.files, in_threads(fault, scan.files, 16), strict=True)
-        if why
-    ]
-    is_media = all(file.file_name.endswith((".video", ".blob")) for file, _ in found)
-    if not (found and is_media and key in query.columns):
-        yield from (Problem(None, None, *why) for _, why in found)
-        return
-    rows = PinnedScan(query, [key, "_ROW_ID"]).to_table()
-    for file, why in found:
-        steps = rows["_ROW_ID"].to_numpy() - file.first_row_id
-        episodes = rows[key].filter((steps >= 0) & (steps < file.row_count)).unique().to_pylist()
-        yield from (Problem(episode, file.write_cols[0], *why) for episode in episodes)
+def _left_out(records: Sequence[tuple[Any, str]], column: str | None) -> Iterator[Problem]:
+    for key, why in records:
+        yield Problem(key, column, "unreadable" if why else "NULL frame", why or "it has no video")
 
 
 def _in_rows(decoded: DecodedColumns, deep: bool, progress: bool) -> Iterator[Problem]:
     index = decoded.index
-    yield from (
-        Problem(key, index.selection.expand, "unreadable", why) for key, why in index.left_out
-    )
-    yield from _in_keys(index)
+    yield from _left_out(index.left_out, index.selection.expand)
+    yield from in_keys(index)
     shown: list[tuple[str, int, Int64s, Int64s]] = []
     for column in decoded.options:
         videos, frames = index.locate(column, np.arange(index.sequences.lengths.sum()))
@@ -112,7 +96,7 @@ def _in_rows(decoded: DecodedColumns, deep: bool, progress: bool) -> Iterator[Pr
     yield from itertools.chain(*in_threads(check, shown, label=progress and "Checking"))
 
 
-def _in_keys(index: FrameIndex) -> Iterator[Problem]:
+def in_keys(index: FrameIndex) -> Iterator[Problem]:
     sequences, reached = index.sequences, dict[Any, int]()
     runs = sequences.keys.to_pylist(), sequences.first_orders.tolist(), sequences.lengths.tolist()
     for key, first, length in zip(*runs, strict=True):

@@ -26,6 +26,10 @@ def read_meta(companions: Group) -> Meta:
     return Meta(companions.info, companions.stats, companions.episodes, labels)
 
 
+def read_receipts(companions: Group, rows: int) -> list[dict[str, Any]]:
+    return receipts.load(companions.table("info").table_schema.options, rows)
+
+
 def options_for(catalog: Any, name: str, meta: Meta) -> dict[str, str]:
     """Return the options by which a new frames table names its companions."""
     parts = [part for part in group.PARTS if part != "subtasks" or "subtask" in meta.labels]
@@ -48,14 +52,14 @@ def write_meta(
     """Commit metadata that holds once the frames table has had `rows` rows."""
     parts = {f"{kind}s": labels_table(kind, texts) for kind, texts in meta.labels.items()}
     parts |= {"stats": _pairs(meta.stats), "episodes": meta.episodes, "info": _pairs(meta.info)}
-    catalog, options = frames.catalog, frames.raw_table.table_schema.options
+    catalog, names = frames.catalog, group.own_names(frames.raw_table)
     is_first = frames.raw_table.snapshot_manager().get_latest_snapshot() is None
     for part, content in parts.items():
-        if name := options.get(group.option_of(part)):
+        if name := names.get(part):
             table = _created(catalog, name, content) if is_first else catalog.get_table(name)
             _overwrite(table, content, rows)
     change = SchemaChange.set_option(receipts.OPTION, json.dumps(entries))
-    catalog.alter_table(options[group.option_of("info")], [change])
+    catalog.alter_table(names["info"], [change])
 
 
 def _created(catalog: Any, name: str, content: pa.Table) -> Any:
@@ -91,13 +95,12 @@ def clean_up(frames: MultimodalTable, is_new: bool) -> None:
     with contextlib.suppress(Exception), commit_lock(raw):  # A rerun does without this.
         if raw.snapshot_manager().get_latest_snapshot() is not None:
             companions = Group(raw)
-            for table in filter(None, map(companions.table, group.PARTS)):
+            for table in map(frames.catalog.get_table, group.own_names(raw).values()):
                 right = companions.snapshot(table)
                 if right and right.id != table.snapshot_manager().get_latest_snapshot().id:
                     table.rollback_to(right.id)
         elif is_new:
-            names = [raw.table_schema.options.get(group.option_of(part)) for part in group.PARTS]
-            for name in (*filter(None, names), frames.identifier):
+            for name in (*group.own_names(raw).values(), frames.identifier):
                 frames.catalog.drop_table(name, ignore_if_not_exists=True)
 
 

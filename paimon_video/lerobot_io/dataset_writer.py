@@ -116,6 +116,9 @@ class DatasetWriter:
         column = f"{kind}_index" if self._base else kind
         texts = self._index.take(column, positions).to_pylist()
         texts = [self._base.labels[kind].get(n) for n in texts] if self._base else texts
+        if self._base and kind in self._index.selection.columns:  # A column that relabels.
+            newer = self._index.take(kind, positions).to_pylist()
+            texts = [new or old for new, old in zip(newer, texts, strict=True)]
         for text, position in zip(texts, positions.tolist(), strict=True):
             if not isinstance(text, str):
                 raise DataError(f"There is no {kind} at {self._index.describe(column, position)}.")

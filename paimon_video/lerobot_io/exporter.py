@@ -1,5 +1,6 @@
 """Write whole episodes of a table as a LeRobot v3.0 dataset."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -23,6 +24,8 @@ from paimon_video.table.location import Location, Options, absolute, is_uri, sto
 from paimon_video.table.query import Query, Source
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, is_image_feature, select
 from paimon_video.table.snapshot import PinnedScan
+
+logger = logging.getLogger("paimon_video")
 
 
 def export_lerobot(
@@ -69,6 +72,10 @@ def export_lerobot(
     }
     for name, dtype in BOOKKEEPING.items():
         features.setdefault(name, {"dtype": dtype, "shape": [1], "names": None})
+    if not decoded.options:
+        logger.warning(
+            "No video or image column of %s is selected, so none is exported.", query.name
+        )
     info = {**(base.info if base else {"robot_type": None}), "fps": fps, "features": features}
 
     with storage_errors(f"Cannot write {root}"):

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from paimon_video.errors import DataError
 from paimon_video.lerobot_io import features as feature
 from paimon_video.lerobot_io.layout import Dataset
 from paimon_video.lerobot_io.meta import Figures, Meta, as_lists, merge, stats_columns, with_totals
@@ -126,11 +127,21 @@ class Extension:
             if name.endswith("/chunk_index") and not name.startswith("meta/"):
                 columns[name] = pc.add(columns[name], _after(base, name, 1))  # Other files.
         arrays = [
-            columns.get(field.name, pa.nulls(len(table))).cast(field.type)
-            for field in base.episodes.schema
+            _fitted(columns.get(f.name, pa.nulls(len(table))), f) for f in base.episodes.schema
         ]
         added = pa.Table.from_arrays(arrays, schema=base.episodes.schema)
         return pa.concat_tables([base.episodes, added])
+
+
+def _fitted(values: pa.Array, field: pa.Field) -> pa.Array:
+    try:
+        return values.cast(field.type)
+    except pa.ArrowException as error:
+        if field.name.startswith("stats/"):  # Nothing reads them, and an export computes them anew.
+            return pa.nulls(len(values), field.type)
+        raise DataError(
+            f"The episodes' column {field.name!r} is {values.type}, and {field.type} in the table."
+        ) from error
 
 
 def _newer(new: Any, old: Any) -> Any:

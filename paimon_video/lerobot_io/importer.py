@@ -10,7 +10,7 @@ from pypaimon.multimodal.table import MultimodalTable
 
 from paimon_video.errors import ArgumentError, DataError, PaimonVideoError, settle
 from paimon_video.ingest.commit import Part, commit_staged, latest_snapshot, lost_race, stage
-from paimon_video.ingest.writer import create_table
+from paimon_video.ingest.writer import create_table, next_episode
 from paimon_video.lerobot_io import companions, receipts
 from paimon_video.lerobot_io import features as feature
 from paimon_video.lerobot_io.extension import Extension
@@ -99,6 +99,11 @@ def _check_fit(table: MultimodalTable, dataset: Dataset) -> None:
     else:
         own = group.Group(query.table).info
         found = feature.differences(own["features"], info["features"])
+        if gone := [name for name in own["features"] if name not in query.columns]:
+            found.append(f"its columns {gone} were renamed or dropped")
+        names = group.own_names(query.table).values()
+        if absent := [name for name in names if find_table(table.catalog, name) is None]:
+            found.append(f"its companions must be beside it, as {absent}")
         if own["fps"] != info["fps"]:
             found.append(f"fps is {own['fps']} in the table and {info['fps']} in the dataset")
     if found:
@@ -156,15 +161,26 @@ def _write(table: MultimodalTable, checked: _Checked, progress: bool) -> None:
         rows_before, base, entries = group.rows_of(snapshot), None, []
         if snapshot is not None:
             base = companions.read_meta(before := group.Group(query.table, snapshot))
-            entries = receipts.load(before.table("info").table_schema.options, rows_before)
+            entries = companions.read_receipts(before, rows_before)
             entries = entries or [receipts.entry(_receipt_of(query, base), rows_before)]
     skipped = receipts.episodes_known(entries, checked.receipts)
     if skipped:
         logger.warning("%s was given %d of these episodes before.", table.name, skipped)
+    elif any(each.get("first") == checked.receipts[0].start for each in entries):
+        logger.warning(
+            "This dataset begins like one that %s was given before, but goes on differently. "
+            "It is added whole, so episodes that both have are there twice.",
+            table.name,
+        )
     if skipped == len(dataset.episodes):
         companions.clean_up(table, is_new=False)
         return
     extension = Extension(dataset, base, skipped)
+    if base is not None and next_episode(table) > extension.next_episode:
+        raise DataError(
+            f"{table.name} has episodes that its LeRobot metadata does not list, so new ones "
+            f"cannot be numbered. Delete those from episode_index {extension.next_episode} on."
+        )
     new = list(zip(dataset.episodes, checked.videos, strict=True))[skipped:]
 
     def parts() -> Iterator[Part]:
@@ -180,7 +196,7 @@ def _write(table: MultimodalTable, checked: _Checked, progress: bool) -> None:
         if group.rows_of(snapshot_of(query.table)) != rows_before:
             raise lost_race(table)
         rows = rows_before + sum(episode.length for episode, _ in new)
-        entry = receipts.entry(checked.receipts[-1], rows)
+        entry = receipts.entry(checked.receipts[-1], rows) | {"first": checked.receipts[0].start}
         companions.write_meta(table, extension.meta(column), rows, [*entries, entry])
 
     commit_staged(table, stage(query.table, parts()), write_companions)

@@ -22,6 +22,10 @@ class Receipt(NamedTuple):
     values: str
     media: str | None  # Unknown for what pypaimon imported.
 
+    @property
+    def start(self) -> str:
+        return f"{self.values[:16]}{(self.media or '')[:16]}"
+
 
 class Digest:
     """Takes a dataset's episodes in order, and gives the receipt for those so far."""

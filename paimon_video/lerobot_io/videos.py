@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from paimon_video.decode.engine import damage_in
 from paimon_video.decode.videos import Video
@@ -17,6 +18,7 @@ from paimon_video.media.fetch import read_packets
 from paimon_video.process import in_threads
 
 _BLANK = bytes(64)
+_RATE_TOLERANCE = 0.002  # 29.97 passes for 30.
 
 
 class Placed(NamedTuple):
@@ -70,26 +72,40 @@ def _first_frames(
     LeRobot's timestamps are sums of floats, and drift. So an episode that begins where the one
     before it ends takes the next frame, whatever the time has come to.
     """
-    half = 0.5 / fps
-    previous_end, next_frame, is_flush = 0.0, 0, True
+    half, seconds = 0.5 / fps, file.seconds
+    previous_end, next_frame, drift, is_flush = 0.0, 0, 0.0, True
     for episode in episodes:
-        _, start, end = episode.videos[camera]
-        nearest, stop = np.searchsorted(file.seconds, [start - half, (end or 0) - half]).tolist()
-        first = next_frame if is_flush and abs(start - previous_end) < half else nearest
+        (_, start, end), length = episode.videos[camera], episode.length
+        nearest, stop = np.searchsorted(seconds, [start - half, (end or 0) - half]).tolist()
+        follows = is_flush and abs(start - previous_end) < half
+        first, drift = (next_frame, drift) if follows else (nearest, 0.0)
         count = len(file) if end is None else round((end - start) * fps)
-        if end is not None and stop - nearest == episode.length:  # The file's timing has gaps.
-            count = episode.length
+        if end is not None and stop - nearest == length:  # The file has pauses between episodes.
+            count = length
         count = min(count, len(file) - first)
-        if first < next_frame:
+        times = seconds[first : first + min(count, length)] - (seconds[0] if end is None else start)
+        # A file with a frame for each row and no more can be read in only one way.
+        odd = None if end is None and count == length else _out_of_step(times - drift, fps)
+        if odd is not None:
+            yield f"its frame {odd} is missing or out of step with {fps:g} fps"
+        elif first < next_frame:
             yield f"its frames from {first} on also belong to the episode before"
-        elif count < episode.length or (count > episode.length and not allow_extra):
-            hint = ". To leave the last ones out, pass allow_extra_frames=True"
-            hint *= count > episode.length
-            yield f"it has {max(count, 0)} frames for {episode.length} rows{hint}"
+        elif count < length or (count > length and not allow_extra):
+            hint = ". To leave the last ones out, pass allow_extra_frames=True" * (count > length)
+            yield f"it has {max(count, 0)} frames for {length} rows{hint}"
         else:
             yield first
-        previous_end, next_frame = end or 0, first + min(count, episode.length)
-        is_flush = count == episode.length
+        is_flush, previous_end = odd is None and count == length, end or 0
+        next_frame = first + len(times) if odd is None else 0
+        drift = float(times[0]) if len(times) else 0.0
+
+
+def _out_of_step(times: NDArray[np.float64], fps: float) -> int | None:
+    """Return the first of the frames at `times` that is not where a row's timestamp points."""
+    steps = np.arange(len(times))
+    is_late = np.abs(np.diff(times, prepend=-1 / fps) * fps - 1) >= 0.5
+    is_adrift = np.abs((times - times[:1]) * fps - steps) >= 0.5 + _RATE_TOLERANCE * steps
+    return next(iter(np.flatnonzero(is_late | is_adrift).tolist()), None)
 
 
 def _checked(file: VideoFile, video: Video, frames: range, deep: bool) -> Outcome:

@@ -29,7 +29,7 @@ class Expansion:
         self._lengths: list[Int64s] = []
         self._names: pa.Array = pa.array([])
         self._rows = 0
-        self.left_out: list[tuple[object, str]] = []  # Each record's name, and why.
+        self.left_out: list[tuple[object, str]] = []  # Each record's name, and why, unless NULL.
 
     def add(
         self, batch: pa.RecordBatch, columns: dict[str, FrameColumn | StoredColumn]
@@ -76,6 +76,8 @@ class Expansion:
 
     def _frame_counts(self, name: str, column: FrameColumn | StoredColumn, ids: Int64s) -> Int64s:
         counts, rows = np.full(len(ids), _UNKNOWN), np.flatnonzero(ids != NULL)
+        if name == self._column:
+            self.left_out += ((self._names[row].as_py(), "") for row in np.flatnonzero(ids == NULL))
         found = self._count([column.sources[video] for video in ids[rows]])
         for row, count in zip(rows.tolist(), found, strict=True):
             if isinstance(count, int):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from paimon_video.errors import DataError
-from paimon_video.table.location import storage_errors
+from paimon_video.table.location import find_table, storage_errors
 from paimon_video.table.query import Query
 from paimon_video.table.snapshot import PinnedScan
 
@@ -24,6 +24,17 @@ _DESCRIPTION = re.compile(r"LeRobot dtype=(\w+), shape=(\[[\d,]*\])")
 
 def option_of(part: str) -> str:
     return f"pypaimon.lerobot.{part}-table"
+
+
+def own_name(frames: Any, part: str) -> str:
+    identifier = frames.identifier
+    return f"{identifier.get_database_name()}.{identifier.get_table_name()}__{part}"
+
+
+def own_names(frames: Any) -> dict[str, str]:
+    """Return the name of each companion that a frames table should have beside it."""
+    options = frames.table_schema.options
+    return {part: own_name(frames, part) for part in PARTS if option_of(part) in options}
 
 
 def is_group(table: Any) -> bool:
@@ -84,9 +95,14 @@ class Group:
 
     def table(self, part: str) -> Any:
         """Return the companion, or None if the group has none for `part`."""
-        name = self._frames.table_schema.options.get(option_of(part))
+        named = self._frames.table_schema.options.get(option_of(part))
+        if not named:
+            return None
         with storage_errors(self._doing):
-            return name and self._frames.catalog_environment.catalog_loader.load().get_table(name)
+            catalog = self._frames.catalog_environment.catalog_loader.load()
+            # The option names the old place in a group that was copied or moved.
+            own = find_table(catalog, own_name(self._frames, part))
+            return own.raw_table if own else catalog.get_table(named)
 
     def snapshot(self, table: Any) -> Any:
         snapshots = table.snapshot_manager()

@@ -24,8 +24,8 @@ Location = str | os.PathLike[str]
 Options = Mapping[str, str] | None
 
 EXPIRED = (
-    "Its snapshot may have expired. To keep a snapshot's files, pin a tag and read that: "
-    "pv.pin(source, 'name')."
+    "If its snapshot has expired, pin a tag and read that: pv.pin(source, 'name'). "
+    "If not, `paimon-video verify` names the episodes that are lost."
 )
 
 _URI = re.compile(r"[a-z][a-z0-9+.-]+:/")

@@ -48,8 +48,8 @@ def known_cause(table: Any, columns: list[str], error: BaseException | None) -> 
         )
     ]
     return (
-        f"the type of {changed} was changed, and pypaimon cannot convert some old value. "
-        "Leave that column out, or compact the table with Spark"
+        f"the types of {changed} were changed, and pypaimon cannot convert some old value. "
+        "Leave its column out, or compact the table with Spark"
         if changed
         else None
     )

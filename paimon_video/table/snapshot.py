@@ -47,7 +47,8 @@ class PinnedScan:
             follow_renames(self.table, plan.splits())
             self.snapshot_id: int | None = plan.snapshot_id
             self.snapshot = self.snapshot_id and snapshot_of(self.table, self.snapshot_id)
-            self._splits = self._narrowed(plan) or plan.splits()
+            narrowed = self._narrowed(plan)
+            self._splits = plan.splits() if narrowed is None else narrowed
         self.schema = pa.schema(
             [
                 query.schema.field(name) if name != "_ROW_ID" else (name, pa.int64())
@@ -109,7 +110,7 @@ class PinnedScan:
             return None
         found = [batch.column(0).to_numpy() for batch in self._read(["_ROW_ID"], plan.splits())]
         if not found:
-            return None
+            return []
         ids = np.sort(np.concatenate(found))
         breaks = np.flatnonzero(np.diff(ids) != 1)
         if len(breaks) >= _MAX_ROW_RANGES:

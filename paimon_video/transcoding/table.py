@@ -77,7 +77,9 @@ def transcode(
             else "exists"
         )
         raise ArgumentError(f"The table {name} {how}. Drop it, or choose another location.")
-    columns = list(query.projection or query.columns)
+    selected = {*(query.projection or query.columns)}
+    selected |= {*BOOKKEEPING} if group.is_group(query.table) else set()
+    columns = [name for name in query.columns if name in selected]
     selection = select(
         query, columns, group_key, order_key, decode, expand, allowed_paths, keys=True
     )
@@ -101,7 +103,11 @@ def transcode(
         if latest_snapshot(table) is not None:
             raise lost_race(table)
         if meta is not None:
-            companions.write_meta(table, meta, int(lengths.sum()), [])
+            snapshot, rows = decoded.index.snapshot, int(lengths.sum())
+            given = companions.read_receipts(
+                group.Group(query.table, snapshot), group.rows_of(snapshot)
+            )
+            companions.write_meta(table, meta, rows, [entry | {"rows": rows} for entry in given])
 
     try:
         job = Job(decoded, table.raw_table, schema, encoding)
@@ -149,7 +155,7 @@ def _meta(decoded: DecodedColumns, encoding: Encoding) -> Meta | None:
         found = {"height": height, "width": width, "codec": codec, "pix_fmt": layout}
         found |= {"g": encoding.gop, "crf": encoding.crf}
         info = (features[name].get("info") or {}) | {f"video.{k}": v for k, v in found.items()}
-        is_channels_first = str((features[name].get("names") or [""])[0]).startswith("channel")
+        is_channels_first = str(features[name].get("names")).startswith("['channel")
         shape = [channels, height, width] if is_channels_first else [height, width, channels]
         features[name] |= {"dtype": "video", "shape": shape, "info": info}
     stats = {name: figures for name, figures in meta.stats.items() if name in features}

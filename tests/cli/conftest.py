@@ -16,6 +16,9 @@ def cli(tmp_path, monkeypatch, capsys):
     for name in ("handlers", "propagate"):
         monkeypatch.setattr(logger, name, getattr(logger, name))
 
+    monkeypatch.setattr(logging.getLogger("pypaimon"), "level", logging.NOTSET)
+    monkeypatch.setenv("TQDM_DELAY", "0")
+
     def run(*arguments, status=0):
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["paimon-video", *map(str, arguments)])

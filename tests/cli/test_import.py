@@ -127,3 +127,24 @@ def test_odd_numbers(tmp_path, caplog):
     found = read_labels(tmp_path / "l.csv", ["a.mp4", "b.mp4", "c.mp4"])
     assert [rows["n"][0].as_py() for rows in found.values()] == [-1.5, -2, 3]
     assert "line 3: '#DIV/0!' is no number" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("id,filename,x\n1,2.mp4,b\n2,1.mp4,a\n", ["a", "b"]),
+        ("nr,file,x\n1,2,b\n2,1,a\n", ["a", "b"]),
+        ("nr,clip_id,x\n1,2,b\n2,1,a\n", "could both name the videos"),
+        ('file,x,tags\n1.mp4,1.500,"1,2"\n2.mp4,2.250,5\n', [1.5, 2.25]),
+        ("By;Bob;2024\nDatei;x;y\n1;7;a\n2;8;b\n", [7, 8]),
+        ("file,x\nC:\\data\\1.mp4,a\n/other/2.mp4,b\n", ["a", "b"]),
+    ],
+)
+def test_labels_reach_the_right_video(tmp_path, text, wanted):
+    (tmp_path / "l.csv").write_text(text)
+    if isinstance(wanted, str):
+        with pytest.raises(ValueError, match=wanted):
+            read_labels(tmp_path / "l.csv", ["1.mp4", "2.mp4"])
+        return
+    found = read_labels(tmp_path / "l.csv", ["1.mp4", "2.mp4"])
+    assert [found[name]["x"][0].as_py() for name in ("1.mp4", "2.mp4")] == wanted

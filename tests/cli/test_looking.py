@@ -159,3 +159,20 @@ def test_commands_of_the_docs(cli):
     for line in re.findall(r"^\$ paimon-video (.*)", (ROOT / "docs/cli.md").read_text(), re.M):
         assert cli(*shlex.split(line)).out
     assert len(robots.truth(Path("subset"))) == 20
+
+
+@pytest.mark.parametrize(
+    ("pattern", "harm", "wanted"),
+    [
+        ("robot/*/*.video", "delete", [(n, "missing file") for n in range(3)]),
+        ("robot/*/*.video", "zero", [(n, "damaged file") for n in range(3)]),
+        ("robot/*/*.parquet", "zero", [(None, "damaged file")]),
+        ("robot__tasks/*/*.parquet", "delete", [(None, "unreadable")]),
+    ],
+)
+def test_a_bad_file_that_every_episode_needs(cli, tmp_path, pattern, harm, wanted):
+    robots.imported(tmp_path, robots.V30)
+    file = next((tmp_path / "default.db").glob(pattern))
+    file.unlink() if harm == "delete" else file.write_bytes(bytes(file.stat().st_size))
+    assert kinds(cli("verify", "default.db/robot", "--json", status=1).json) == wanted
+    assert "snapshot 2" in cli("info", "default.db/robot").out

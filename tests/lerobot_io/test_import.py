@@ -1,10 +1,13 @@
+import itertools
 import json
+import shutil
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pypaimon.schema.schema_change import SchemaChange
 
 import paimon_video as pv
 from paimon_video.ingest.files import VideoFile
@@ -191,3 +194,43 @@ def test_a_failure_leaves_the_group_as_it_was(tmp_path, monkeypatch):
     assert not list((tmp_path / "new/default.db").iterdir())
     assert len(companion(table, "episodes")) == companion(table, "info")["total_episodes"] == 3
     assert_holds(robots.imported(tmp_path, V21), truth(V30) + truth(V21))
+
+
+@pytest.mark.parametrize("dropped", [0, 3, 10, 11, 17, 18])
+def test_a_dropped_frame_is_blamed_on_its_own_episode(dropped):
+    bounds = [0, 11, 18, 27]
+    episodes = [
+        SourceEpisode(n, b - a, None, {TOP: Segment(None, a / 30, b / 30)})
+        for n, (a, b) in enumerate(itertools.pairwise(bounds))
+    ]
+    file = VideoFile("", 0, 0, np.delete(np.arange(40), dropped) / 30, b"")
+    found = videos._first_frames(file, TOP, episodes, 30, True)
+    wanted = [
+        None if a <= dropped < b else a - (dropped < a) for a, b in itertools.pairwise(bounds)
+    ]
+    assert [None if isinstance(first, str) else first for first in found] == wanted
+    for rate in (25, 60):
+        file = VideoFile("", 0, 0, np.arange(60) / rate, b"")
+        assert all(
+            "out of step" in why for why in videos._first_frames(file, TOP, episodes, 30, True)
+        )
+
+
+def test_a_copied_database_is_a_group_of_its_own(tmp_path):
+    table = robots.imported(tmp_path, V30)
+    shutil.copytree(tmp_path / "default.db", tmp_path / "trial.db")
+    assert_holds(pv.import_lerobot(V21, tmp_path / "trial.db/robot"), truth(V30) + truth(V21))
+    assert companion(table, "info")["total_episodes"] == 3
+    shutil.copytree(tmp_path / "default.db/robot", tmp_path / "default.db/alone")
+    with pytest.raises(ValueError, match="companions must be beside it"):
+        pv.import_lerobot(V21, tmp_path / "default.db/alone")
+
+
+def test_a_table_that_its_metadata_no_longer_describes(tmp_path):
+    table = robots.imported(tmp_path, V30)
+    table.add([table.scan().to_list()[0] | {"episode_index": 3}])
+    with pytest.raises(ValueError, match="from episode_index 3 on"):
+        robots.imported(tmp_path, V21)
+    table.catalog.alter_table(table.identifier, [SchemaChange.rename_column("action", "move")])
+    with pytest.raises(ValueError, match=r"\['action'\] were renamed"):
+        robots.imported(tmp_path, V21)

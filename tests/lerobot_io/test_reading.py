@@ -4,6 +4,7 @@ import io
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,7 +12,7 @@ from PIL import Image
 
 import paimon_video as pv
 from paimon_video.stats import PixelCounts
-from tests.support import robots
+from tests.support import robots, tables
 from tests.support.robots import ALL_KINDS, TOP, truth
 from tests.support.truth import decoded_frames, plain_decode
 
@@ -94,3 +95,9 @@ def test_pin_keeps_rows_and_tasks(tmp_path):
     assert (
         len(pv.open_table(tmp_path / "default.db/robot__tasks").scan(tag_name="run").to_list()) == 2
     )
+
+
+def test_statistics_need_no_keys_and_pass_over_nulls(tmp_path):
+    table = tables.create(tmp_path, [("x", pa.float64()), ("unset", pa.int32())])
+    stats = pv.compute_stats(table.add({"x": [1.0, None, 4.0], "unset": [None] * 3}))
+    assert (stats["x"]["mean"], stats["x"]["count"], stats["unset"]["count"]) == ([2.5], [2], [0])

@@ -215,7 +215,7 @@ def test_public_tables_that_java_altered(blob):
     keys = {"group_key": "key0", "order_key": "f3", "gaps": "split"}
     samples = pv.ContiguousWindowDataset(location, columns="f2", **keys)[:]
     assert [(s["f3"], str(s["f2"][0])) for s in samples[:2]] == [(100, "0.020"), (110, "11.120")]
-    with pytest.raises(pv.PaimonVideoError, match=r"type of \['f0'\] was changed"):
+    with pytest.raises(pv.PaimonVideoError, match=r"'f0'\] were changed"):
         pv.ContiguousWindowDataset(location, columns="f0", **keys)
 
 

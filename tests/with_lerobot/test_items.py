@@ -12,7 +12,8 @@ from pypaimon.multimodal.lerobot import PaimonLeRobotDataset
 
 import paimon_video as pv
 import paimon_video.integrations.lerobot
-from tests.support import clips, robots, tables
+from tests.support import clips, robots, s3, tables
+from tests.support.needs import need
 from tests.support.robots import ALL_KINDS, TOP, V21, V30, WRIST
 from tests.support.truth import assert_frames
 
@@ -140,3 +141,12 @@ def test_code_of_the_docs(tmp_path, monkeypatch):
         exec(code, names)
     assert names["items"][26]["task"] == "pick"
     assert len(LeRobotDataset("made/up", "curated")) == 20
+
+
+def test_a_root_in_a_bucket(tmp_path):
+    need(s3.is_installed(), "SeaweedFS's weed command")
+    with s3.server(tmp_path) as port:
+        root, options = "s3://lake/default.db/robot", s3.options(port)
+        pv.import_lerobot(V30, root, options=options)
+        ours = LeRobotDataset("made/up", root, storage_options=options, delta_timestamps=WINDOWS)
+        assert_same(ours, LeRobotDataset("made/up", V30, delta_timestamps=WINDOWS))

@@ -1,0 +1,72 @@
+"""Faults of a table's own files, past which pypaimon cannot scan."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from paimon_video.errors import PaimonVideoError
+from paimon_video.inspection.target import Target
+from paimon_video.process import in_threads
+from paimon_video.table import group
+from paimon_video.table.query import Query
+from paimon_video.table.snapshot import PinnedScan
+
+
+class Problem(NamedTuple):
+    episode: Any  # None if it cannot be told.
+    column: str | None
+    kind: str
+    detail: str
+
+
+def _is_media(file: Any) -> bool:
+    return str(file.file_name).endswith((".video", ".blob"))
+
+
+def _read_error(query: Query, columns: list[str]) -> str | None:
+    try:
+        for _ in PinnedScan(query, columns).batches():
+            pass
+    except PaimonVideoError as error:
+        return str(error)
+    return None
+
+
+def bad_files(target: Target) -> Iterator[Problem]:
+    query, key = target.query, target.group_key
+    files = PinnedScan(query, query.columns).files
+
+    def by_size(file: Any) -> tuple[str, str] | None:
+        try:
+            size = query.table.file_io.get_file_size(file.file_path)
+        except OSError:
+            return "missing file", f"{file.file_path} is missing"
+        cut = "cut file", f"{file.file_path} has {size} of its {file.file_size} bytes"
+        return cut if size < file.file_size else None
+
+    faults = list(zip(files, in_threads(by_size, files, 16), strict=True))
+    if key not in query.columns or any(fault and not _is_media(file) for file, fault in faults):
+        yield from (Problem(None, None, *fault) for _, fault in faults if fault)
+        return
+    if (error := _read_error(query, query.columns)) is None:
+        return
+    media = [(file, fault) for file, fault in faults if _is_media(file)]
+    owned = {name for file, _ in media for name in file.write_cols}
+    if not media or (error := _read_error(query, [n for n in query.columns if n not in owned])):
+        yield Problem(None, None, "damaged file", str(error))
+        return
+    rows = PinnedScan(query, [key, "_ROW_ID"]).to_table()
+    for file, fault in media:
+        steps, column = rows["_ROW_ID"].to_numpy() - file.first_row_id, file.write_cols[0]
+        episodes = rows[key].filter((steps >= 0) & (steps < file.row_count)).unique().to_pylist()
+        middle = episodes[len(episodes) // 2 :][:1]  # The least likely to be in another file too.
+        if not fault and middle and _read_error(target.narrowed(middle, keep=True).query, [column]):
+            fault = "damaged file", f"{file.file_path} cannot be read"
+        yield from (Problem(episode, column, *fault) for episode in episodes if fault)
+
+
+def bad_companions(query: Query) -> Iterator[Problem]:
+    for part in group.own_names(query.table):
+        try:
+            group.Group(query.table).read(part)
+        except PaimonVideoError as error:
+            yield Problem(None, f"LeRobot's {part}", "unreadable", str(error))
