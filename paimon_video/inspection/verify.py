@@ -156,8 +156,4 @@ def _faults(
         yield "undecodable", np.isin(frames, list(bad)), next(iter(bad.values()), "")
     except PaimonVideoError as error:
         kind = "missing file" if isinstance(error, NotFoundError) else "unreadable"
-        yield (
-            kind,
-            everywhere,
-            f"{where.uri}: {error}" if isinstance(error, DecodeError) else str(error),
-        )
+        yield kind, everywhere, f"{where.uri}: " * isinstance(error, DecodeError) + str(error)

@@ -74,7 +74,6 @@ def open_stream(source: ByteSource) -> Iterator[tuple[InputContainer, VideoStrea
             "r",
             # A playlist must not make FFmpeg open other files or URLs.
             container_options={"protocol_whitelist": "none"},
-            options=dict(BOUNDED),
             metadata_errors="ignore",
         )
     except av.FFmpegError as error:
@@ -89,6 +88,7 @@ def open_stream(source: ByteSource) -> Iterator[tuple[InputContainer, VideoStrea
         if stream.codec_context is None:
             raise DecodeError("FFmpeg has no decoder for its video codec")
         stream.codec_context.thread_count = 1
+        # Not through av.open(options=), which crashes PyAV 15 on a container such as FLV.
         stream.codec_context.options = dict(BOUNDED)
         yield container, stream
 

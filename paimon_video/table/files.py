@@ -13,11 +13,10 @@ from paimon_video.errors import NotFoundError, PaimonVideoError, StorageError
 from paimon_video.process import stop_if_asked, waiting
 from paimon_video.table.location import EXPIRED
 from paimon_video.table.paths import is_local, normalized
-from paimon_video.table.storage import LocalStream, RemoteStream, Storages, Stream
+from paimon_video.table.storage import ATTEMPTS, LocalStream, RemoteStream, Storages, Stream
 
 T = TypeVar("T")
 
-ATTEMPTS = 8
 _FIRST_PAUSE_SECONDS = 0.05  # Doubles each time, so an outage of some seconds passes.
 _MAX_REMOTE = 16384  # They hold no descriptor, and opening one again costs a request.
 _DENIED = "ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH"

@@ -15,6 +15,7 @@ from paimon_video.errors import DataError, StorageError
 from paimon_video.table.location import EXPIRED, storage_errors
 from paimon_video.table.mends import follow_renames, known_cause
 from paimon_video.table.query import Query
+from paimon_video.table.storage import with_own_client
 
 _MAX_ROW_RANGES = 10_000
 
@@ -42,7 +43,7 @@ class PinnedScan:
         with self._explained():
             settings = {"read.batch-size": str(rows_at_once)} if rows_at_once else {}
             settings["blob-as-descriptor"] = "true"
-            self.table = query.table.copy_without_time_travel(settings)
+            self.table = with_own_client(query.table).copy_without_time_travel(settings)
             plan = self._builder(self._columns).new_scan().plan()
             follow_renames(self.table, plan.splits())
             self.snapshot_id: int | None = plan.snapshot_id

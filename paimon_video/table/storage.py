@@ -14,6 +14,7 @@ from pypaimon.common.file_io import FileIO, pread, supports_pread
 from paimon_video.errors import StorageError
 from paimon_video.table.paths import is_local, normalized
 
+ATTEMPTS = 8
 STALL_OPTION, _STALL_SECONDS = "paimon-video.stall-seconds", 10.0
 
 _SCHEMES = "s3", "oss", "gs", "hdfs", "viewfs"
@@ -83,6 +84,7 @@ class Storages:
         # An S3 client inherited through a fork returns wrong bytes, so each process makes one.
         self._own = pickle.loads(pickled_file_io)
         self._by_place = {_place(table_path): self._own}
+        self._tuned: weakref.WeakSet[Any] = weakref.WeakSet()
         self._lock = threading.Lock()
 
     def of(self, uri: str) -> Any:
@@ -98,8 +100,9 @@ class Storages:
             file_io = self._by_place[place]
             if hasattr(file_io, "try_to_refresh_token"):
                 file_io = file_io.file_io()
-            if not hasattr(file_io, "is_impatient"):
-                _make_impatient(file_io)
+            if file_io not in self._tuned:
+                self._tuned.add(file_io)
+                _make_impatient(file_io, attempts=1)  # `Files` tries again, and frees its core.
             return file_io
 
 
@@ -108,14 +111,22 @@ def _place(uri: str) -> tuple[str, str]:
     return parsed.scheme, parsed.netloc
 
 
-def _make_impatient(file_io: Any) -> None:
-    """pypaimon's S3 client waits out a stall for a minute, ten times. `Files` retries instead."""
+def with_own_client(table: Any) -> Any:
+    """Return the table with a new client, since the one that it has may be a parent process's."""
+    if is_local(table.table_path):
+        return table
+    table = pickle.loads(pickle.dumps(table))
+    _make_impatient(table.file_io, ATTEMPTS)
+    return table
+
+
+def _make_impatient(file_io: Any, attempts: int) -> None:
+    """pypaimon's S3 client waits out a stall for a minute, ten times."""
     if isinstance(client := getattr(file_io, "filesystem", None), fs.S3FileSystem):
         seconds = float(file_io.properties.to_map().get(STALL_OPTION, _STALL_SECONDS))
         settings = client.__reduce__()[1][0] | {
             "request_timeout": seconds,
             "connect_timeout": seconds,
-            "retry_strategy": fs.AwsStandardS3RetryStrategy(max_attempts=1),
+            "retry_strategy": fs.AwsStandardS3RetryStrategy(max_attempts=attempts),
         }
         file_io.filesystem = fs.S3FileSystem(**settings)
-    file_io.is_impatient = True

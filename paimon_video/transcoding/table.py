@@ -70,13 +70,8 @@ def transcode(
     is_location = isinstance(source, str | os.PathLike)
     query = Query.of(source, source_options or (options if is_location else None))
     catalog, name = resolve(location, options)
-    if (left := find_table(catalog, name)) is not None:
-        how = (
-            "is left from a transcode that was cut off"
-            if latest_snapshot(left) is None
-            else "exists"
-        )
-        raise ArgumentError(f"The table {name} {how}. Drop it, or choose another location.")
+    if find_table(catalog, name) is not None:
+        raise ArgumentError(f"The table {name} exists. Drop it, or choose another location.")
     selected = {*(query.projection or query.columns)}
     selected |= {*BOOKKEEPING} if group.is_group(query.table) else set()
     columns = [name for name in query.columns if name in selected]
@@ -140,11 +135,9 @@ def _schema(decoded: DecodedColumns, meta: Meta | None) -> pa.Schema:
     return pa.schema(fields.values())
 
 
-def _meta(decoded: DecodedColumns, encoding: Encoding) -> Meta | None:
-    """Return LeRobot's metadata for the copy, if it keeps the columns that LeRobot needs."""
+def _meta(decoded: DecodedColumns, encoding: Encoding) -> Meta:
+    """Return LeRobot's metadata for the copy."""
     index = decoded.index
-    if not BOOKKEEPING.keys() <= set(index.selection.columns):
-        return None
     meta = companions.read_meta(group.Group(index.selection.query.table, index.snapshot))
     known = copy.deepcopy(meta.info["features"])
     features: dict[str, Any] = {n: f for n, f in known.items() if n in index.selection.columns}

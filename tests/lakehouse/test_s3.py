@@ -77,8 +77,10 @@ def test_only_the_header_and_the_packets_needed_are_fetched(proxy):
 
 @pytest.mark.parametrize("fault", s3.FAULTS)
 def test_faults_are_retried(proxy, fault):
-    dataset = windows(proxy, stride=3)
-    proxy.fault.value, proxy.fault_rate.value = s3.FAULTS.index(fault), 0.15
+    options = s3.options(proxy.port) | {"paimon-video.stall-seconds": "1"}
+    table = pv.open_table(LOCATION, options=options)
+    proxy.fault.value, proxy.fault_rate.value = s3.FAULTS.index(fault), 0.1
+    dataset = pv.ContiguousWindowDataset(table, columns="video", window_size=2, stride=3)
     assert_right(pv.WindowLoader(dataset, 16, shuffle=True), len(dataset))
     assert proxy.faults.value > 0
 

@@ -101,7 +101,7 @@ def _is_ready(port):
 
 
 class Proxy:
-    """Runs in a process of its own, and keeps connections alive. Faults hit reads of videos."""
+    """Runs in a process of its own, and keeps connections alive."""
 
     def __init__(self, upstream):
         context = multiprocessing.get_context("spawn")
@@ -158,7 +158,7 @@ class Proxy:
             self._at_once.value -= 1
         is_video = b".video " in request.partition(b"\r\n")[0]
         fault = None
-        if is_video and self._random.random() < self.fault_rate.value:
+        if self._random.random() < self.fault_rate.value:
             fault = FAULTS[self.fault.value]
             self.faults.value += 1
         if self.expired_key.value >= 0 and KEYS[self.expired_key.value].encode() in request:
