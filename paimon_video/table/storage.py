@@ -122,7 +122,7 @@ def with_own_client(table: Any) -> Any:
 
 def _make_impatient(file_io: Any, attempts: int) -> None:
     """pypaimon's S3 client waits out a stall for a minute, ten times."""
-    if isinstance(client := getattr(file_io, "filesystem", None), fs.S3FileSystem):
+    if isinstance(client := vars(file_io).get("filesystem"), fs.S3FileSystem):
         seconds = float(file_io.properties.to_map().get(STALL_OPTION, _STALL_SECONDS))
         settings = client.__reduce__()[1][0] | {
             "request_timeout": seconds,
