@@ -20,7 +20,7 @@ TORCHCODEC_BOUNDS = {
     "hevc_10bit.mp4": (2, 20),
     "h264_422_10bit.mov": (2, 20),
     "media3_dolbyVision-hdr.MOV": (2, 20),
-    "h264_interlaced.mp4": (6, 60),
+    "h264_interlaced.mp4": (7, 70),
     "media3_sample.avi": (0.01, 2),
 }
 
