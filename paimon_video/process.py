@@ -92,4 +92,5 @@ def with_progress(
     items: Iterable[T], label: str | Literal[False], total: int | None = None
 ) -> Iterator[T]:
     """Show a bar while `items` are taken, if there is a `label`."""
-    yield from tqdm(items, label or "", total, leave=False, disable=not label)
+    # Even a disabled bar would start tqdm's monitor thread.
+    yield from tqdm(items, label, total, leave=False) if label else items

@@ -67,7 +67,7 @@ def compute_stats(
                 "in decode=."
             )
         decoded = DecodedColumns(selection, "split")
-        sample = evenly(np.arange(decoded.index.sequences.lengths.sum()), image_sample)
+        sample = evenly(np.arange(decoded.index.sequences.row_count), image_sample)
         stats |= {name: count_pixels(decoded, name, sample).describe(levels) for name in cameras}
     return stats
 

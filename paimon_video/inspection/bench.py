@@ -10,7 +10,6 @@ from typing import Any
 
 from paimon_video.cache.store import FrameCache
 from paimon_video.dataset import ContiguousWindowDataset
-from paimon_video.errors import ArgumentError
 from paimon_video.inspection.info import in_units
 from paimon_video.inspection.target import Target
 from paimon_video.loader.window_loader import WindowLoader
@@ -29,8 +28,7 @@ def bench(
     cache_folder: Path | None,
     progress: bool,
 ) -> dict[str, Any]:
-    if not target.cameras:
-        raise ArgumentError(f"{target.query.name} has no video column. Pass --expand or --decode.")
+    target.require_cameras()
     settings = {"columns": target.cameras, "window_size": window, "decode": target.decodes(size)}
     settings |= {"gaps": "split", "output": "tensors", **target.layout}
 
@@ -48,7 +46,7 @@ def bench(
             # The first pass opens the videos, and fills the cache with what is then read again.
             count = sum(1 for _ in _for(seconds / 2, _epoch(loader, len(loader))))
             ways[name] = _measure(loader, count if is_cached else len(loader), seconds)
-    frames = int(plain._recipe.decoded.index.sequences.lengths.sum())
+    frames = plain._recipe.decoded.index.sequences.row_count
     needed = frames * sum(plain[0][name][0].nbytes for name in target.cameras)
     report = {"table": target.query.name, "window": window, "batch_size": batch_size, "ways": ways}
     return report | {"cache_bytes": needed, "advice": _advice(ways, needed, room)}

@@ -59,7 +59,7 @@ def table_info(target: Target) -> dict[str, Any]:
     except StorageError as error:
         return report | {"advice": [str(error)]}
     sequences = decoded.index.sequences
-    report |= {"episodes": len(sequences.keys.unique()), "frames": int(sequences.lengths.sum())}
+    report |= {"episodes": len(sequences.keys.unique()), "frames": sequences.row_count}
     report["has_gaps"] = len(sequences.keys) > report["episodes"]
     unreadable = [why for _, why in decoded.index.left_out if why]
     report["is_faulty"] = bool(

@@ -44,9 +44,8 @@ def preview(
     """Draw `length` rows from `start` on; by default all of the first episode."""
     if (height := _HEIGHTS.get(output.suffix.lower())) is None:
         raise ArgumentError(f"A preview is a .png or an .mp4 file, not {output.name}.")
+    target.require_cameras()
     query = target.query
-    if not target.cameras:
-        raise ArgumentError(f"{query.name} has no video column. Pass --expand or --decode.")
     numeric = [field.name for field in query.schema if is_numeric(field.type)]
     keys = {*BOOKKEEPING, target.group_key, target.order_key}
     plotted = plotted or [name for name in numeric if name not in keys][:_MOST_PLOTS]

@@ -5,6 +5,7 @@ from typing import Any
 
 from pypaimon.common.predicate_builder import PredicateBuilder
 
+from paimon_video.errors import ArgumentError
 from paimon_video.options import Decode
 from paimon_video.reader.columns import DecodedColumns
 from paimon_video.table.query import Query
@@ -28,6 +29,12 @@ class Target:
     @property
     def layout(self) -> dict[str, Any]:
         return {"group_key": self.group_key, "order_key": self.order_key, "expand": self.expand}
+
+    def require_cameras(self) -> None:
+        if not self.cameras:
+            raise ArgumentError(
+                f"{self.query.name} has no video column. Pass --expand or --decode."
+            )
 
     def decodes(self, size: int | tuple[int, int] | None = None) -> dict[str, Decode]:
         return {name: replace(self.named.get(name, Decode()), size=size) for name in self.cameras}

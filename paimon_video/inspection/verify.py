@@ -35,7 +35,7 @@ def verify(target: Target, deep: bool, progress: bool) -> dict[str, Any]:
         if None not in lost:
             decoded = (target.narrowed(lost, keep=False) if lost else target).open()
             problems += _in_rows(decoded, deep, progress)
-            rows = int(decoded.index.sequences.lengths.sum())
+            rows = decoded.index.sequences.row_count
     except EmptyError as error:
         problems += _left_out(error.left_out, target.expand)
     except StorageError as error:
@@ -80,7 +80,7 @@ def _in_rows(decoded: DecodedColumns, deep: bool, progress: bool) -> Iterator[Pr
     yield from in_keys(index)
     shown: list[tuple[str, int, Int64s, Int64s]] = []
     for column in decoded.options:
-        videos, frames = index.locate(column, np.arange(index.sequences.lengths.sum()))
+        videos, frames = index.locate(column, np.arange(index.sequences.row_count))
         order = np.argsort(videos, kind="stable")
         for positions in np.split(order, np.flatnonzero(np.diff(videos[order])) + 1):
             shown.append((column, videos.item(positions[0]), positions, frames[positions]))

@@ -53,7 +53,7 @@ class DatasetWriter:
         self._info, self._base, self._task = info | V3_LAYOUT, base, task
         self._info.pop("storage_format", None)
         self._features, self._fps = info["features"], info["fps"]
-        self._frames = int(self._index.sequences.lengths.sum())
+        self._frames = self._index.sequences.row_count
         self._labels: dict[str, dict[str, int]] = {"task": {}}
         for kind, texts in base.labels.items() if base else ():
             if (name := f"{kind}_index") in self._features:

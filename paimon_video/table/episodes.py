@@ -27,6 +27,10 @@ class Sequences(NamedTuple):
     jumps: Int64s
     shifts: Int64s
 
+    @property
+    def row_count(self) -> int:
+        return int(self.lengths.sum())
+
     def rows(self, positions: Int64s) -> Int64s:
         rows: Int64s = positions + self.shifts[self.jumps.searchsorted(positions, "right") - 1]
         return rows

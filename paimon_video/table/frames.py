@@ -3,7 +3,6 @@
 import functools
 import pickle
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ import pyarrow as pa
 from pypaimon.schema.data_types import is_blob_file_type
 
 from paimon_video.errors import DataError, EmptyError
-from paimon_video.process import ProcessLocal
+from paimon_video.process import ProcessLocal, in_threads
 from paimon_video.table.cells import (
     NULL,
     Encoded,
@@ -153,8 +152,7 @@ class FrameIndex:
 
         if is_local(self._scan.table.table_path):
             return [fetched(value) for value in values]
-        with ThreadPoolExecutor(blob_parallelism) as executor:
-            return list(executor.map(fetched, values))
+        return in_threads(fetched, values, blob_parallelism)
 
     def locate(self, column: str, positions: Int64s) -> Located:
         """Return the video id and the frame number of each row."""

@@ -60,7 +60,7 @@ def resolve(location: Location, options: Options) -> tuple[Any, str]:
     if not isinstance(location, str | os.PathLike):
         raise ArgumentTypeError(f"A table's location is a str or a Path, not {location!r}.")
     text, settings = os.fspath(location), dict(options or {})
-    if re.match(r"[^/]*//[^/]*@", text):
+    if has_credentials(text):
         raise ArgumentError("A location must not hold credentials. Pass them in options=.")
     if os.sep in text or "/" in text:
         match = _TABLE_PATH.fullmatch(absolute(text).replace(os.sep, "/"))
@@ -93,6 +93,10 @@ def is_table_path(text: str) -> bool:
 
 def is_uri(path: str) -> bool:
     return _URI.match(path) is not None
+
+
+def has_credentials(uri: str) -> bool:
+    return re.match(r"[^/]*//[^/]*@", uri) is not None
 
 
 def absolute(path: str) -> str:

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from paimon_video import checks
 from paimon_video.errors import ArgumentTypeError, ForbiddenError
-from paimon_video.table.location import Location, is_uri
+from paimon_video.table.location import Location, has_credentials, is_uri
 
 _FILE = re.compile(r"file:(//(localhost)?)?(?=/)")
 _S3 = re.compile(r"s3[an]:")
@@ -42,7 +42,7 @@ class PathRules:
 
     def checked(self, path: str, where: str) -> str:
         """Return what to read for `path`."""
-        if "\0" in path or re.match(r"[^/]*//[^/]*@", path):
+        if "\0" in path or has_credentials(path):
             raise ForbiddenError(f"{where} holds a path with a password or a zero byte in it.")
         uri = normalized(path)
         if self._allowed is None:

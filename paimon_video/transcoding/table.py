@@ -92,13 +92,13 @@ def transcode(
     schema = _schema(decoded, meta)
     settings = companions.options_for(catalog, name, meta) if meta else {}
     table = create_table(catalog, name, schema, list(decodes), settings)
-    lengths = decoded.index.sequences.lengths
+    sequences = decoded.index.sequences
 
     def last_step() -> None:
         if latest_snapshot(table) is not None:
             raise lost_race(table)
         if meta is not None:
-            snapshot, rows = decoded.index.snapshot, int(lengths.sum())
+            snapshot, rows = decoded.index.snapshot, sequences.row_count
             given = companions.read_receipts(
                 group.Group(query.table, snapshot), group.rows_of(snapshot)
             )
@@ -106,7 +106,7 @@ def transcode(
 
     try:
         job = Job(decoded, table.raw_table, schema, encoding)
-        results = spread(job, shares(lengths.tolist(), _MOST_ROWS_A_SHARE), "Transcoding")
+        results = spread(job, shares(sequences.lengths.tolist(), _MOST_ROWS_A_SHARE), "Transcoding")
         commit_staged(table, [m for messages, _ in results for m in messages], last_step)
     except BaseException:
         companions.clean_up(table, is_new=True)
