@@ -4,6 +4,7 @@ import pytest
 from pypaimon.table.row.blob import VideoFrameDescriptor
 
 import paimon_video as pv
+from paimon_video.transcoding import encoder
 from tests.support import clips, robots, tables
 from tests.support.truth import decoded_frames, plain_decode
 
@@ -80,3 +81,24 @@ def test_a_selection_keeps_depth_and_what_was_imported(tmp_path):
         robots.imported(tmp_path / "a", robots.V30, robots.V21), tmp_path / "b/default.db/robot"
     )
     assert len(pv.FrameReader(robots.imported(tmp_path / "b", robots.V21)).episodes) == 6
+
+
+def panning_depth(width):
+    scene = np.random.default_rng(0).integers(0, 4096, (1, 80, 128), np.uint16)
+    return [scene[:, n : n + 64, 3 * n : 3 * n + width] for n in range(6)]
+
+
+@pytest.mark.parametrize("width", [16, 32, 48, 64, 72])
+def test_narrow_depth_is_exact(tmp_path, width):
+    pictures = panning_depth(width)
+    encoder.Encoding("h264", 2, 23).encode(iter(pictures), 30, tmp_path / "a.mp4")
+    planes = (frame.planes[0] for frame in decoded_frames(tmp_path / "a.mp4"))
+    found = [np.frombuffer(plane, "<u2").reshape(1, 64, -1)[..., :width] for plane in planes]
+    assert np.array_equal(found, pictures)
+
+
+def test_depth_that_the_encoder_changed_is_refused(tmp_path, monkeypatch):
+    real = encoder._frame
+    monkeypatch.setattr(encoder, "_frame", lambda picture, *rest: real(picture ^ 1, *rest))
+    with pytest.raises(ValueError, match="changed depth"):
+        encoder.Encoding("h264", 2, 23).encode(iter(panning_depth(72)), 30, tmp_path / "a.mp4")

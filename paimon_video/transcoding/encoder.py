@@ -27,6 +27,7 @@ _ENCODERS = {
     "av1": ("libsvtav1", {"preset": "10"}),
 }
 _BT601, _LIMITED = 6, 1
+_X265_BLOCK = 64  # In a picture no wider than one block, x265 predicts wrong pixels.
 
 
 class Loss(NamedTuple):
@@ -71,12 +72,11 @@ class Encoding:
         name, options = _ENCODERS[codec]
         is_depth = len(first) == 1
         quality = {"x265-params": f"{_X265}:lossless=1"} if is_depth else {"crf": str(self.crf)}
+        gop = 1 if codec == "hevc" and first.shape[2] <= _X265_BLOCK else self.gop
         rate = Fraction(fps).limit_denominator(1001)
         try:
             with av.open(path, "w", "mp4") as container:
-                stream: Any = container.add_stream(
-                    name, rate, options | quality | {"g": str(self.gop)}
-                )
+                stream: Any = container.add_stream(name, rate, options | quality | {"g": str(gop)})
                 stream.height, stream.width = first.shape[1:]
                 stream.pix_fmt, stream.codec_context.thread_count = layout, 1
                 if not is_depth:
@@ -99,6 +99,10 @@ class Encoding:
             raise DataError(
                 f"{name} cannot encode frames of {list(first.shape)}: {error}"
             ) from error
+        if is_depth and meter.loss.squared_error:
+            raise DataError(
+                f"{name} changed depth values of {list(first.shape)}. Try another size."
+            )
         return meter.loss
 
 
