@@ -6,42 +6,42 @@ from typing import TYPE_CHECKING, Any
 from paimon_video.errors import PaimonVideoError
 
 if TYPE_CHECKING:
-    from paimon_video.cache.store import FrameCache as FrameCache
-    from paimon_video.dataset import ContiguousWindowDataset as ContiguousWindowDataset
-    from paimon_video.frame_reader import FrameReader as FrameReader
-    from paimon_video.ingest.file_list import import_file_list as import_file_list
-    from paimon_video.ingest.records import import_records as import_records
-    from paimon_video.ingest.videos import Episode as Episode
-    from paimon_video.ingest.videos import import_videos as import_videos
-    from paimon_video.lerobot_io.exporter import export_lerobot as export_lerobot
-    from paimon_video.lerobot_io.importer import import_lerobot as import_lerobot
-    from paimon_video.loader.sampler import WindowSampler as WindowSampler
-    from paimon_video.loader.window_loader import WindowLoader as WindowLoader
+    from paimon_video.datasets.frame_reader import FrameReader as FrameReader
+    from paimon_video.datasets.loader import WindowLoader as WindowLoader
+    from paimon_video.datasets.sampler import WindowSampler as WindowSampler
+    from paimon_video.datasets.stats import compute_stats as compute_stats
+    from paimon_video.datasets.tags import pin as pin
+    from paimon_video.datasets.windows import ContiguousWindowDataset as ContiguousWindowDataset
+    from paimon_video.decode.cache.store import FrameCache as FrameCache
+    from paimon_video.lerobot.exporter import export_lerobot as export_lerobot
+    from paimon_video.lerobot.importer import import_lerobot as import_lerobot
     from paimon_video.options import Augment as Augment
     from paimon_video.options import Decode as Decode
-    from paimon_video.stats import compute_stats as compute_stats
     from paimon_video.table.location import open_table as open_table
-    from paimon_video.table.tags import pin as pin
     from paimon_video.transcoding.table import transcode as transcode
+    from paimon_video.writing.file_list import import_file_list as import_file_list
+    from paimon_video.writing.records import import_records as import_records
+    from paimon_video.writing.videos import Episode as Episode
+    from paimon_video.writing.videos import import_videos as import_videos
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
     "Augment": "options",
-    "ContiguousWindowDataset": "dataset",
+    "ContiguousWindowDataset": "datasets.windows",
     "Decode": "options",
-    "Episode": "ingest.videos",
-    "FrameCache": "cache.store",
-    "FrameReader": "frame_reader",
-    "WindowLoader": "loader.window_loader",
-    "WindowSampler": "loader.sampler",
-    "compute_stats": "stats",
-    "export_lerobot": "lerobot_io.exporter",
-    "import_file_list": "ingest.file_list",
-    "import_lerobot": "lerobot_io.importer",
-    "import_records": "ingest.records",
-    "import_videos": "ingest.videos",
+    "Episode": "writing.videos",
+    "FrameCache": "decode.cache.store",
+    "FrameReader": "datasets.frame_reader",
+    "WindowLoader": "datasets.loader",
+    "WindowSampler": "datasets.sampler",
+    "compute_stats": "datasets.stats",
+    "export_lerobot": "lerobot.exporter",
+    "import_file_list": "writing.file_list",
+    "import_lerobot": "lerobot.importer",
+    "import_records": "writing.records",
+    "import_videos": "writing.videos",
     "open_table": "table.location",
-    "pin": "table.tags",
+    "pin": "datasets.tags",
     "transcode": "transcoding.table",
 }
 

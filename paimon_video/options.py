@@ -4,9 +4,10 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from paimon_video import checks, limits
 from paimon_video.errors import ArgumentError
@@ -68,6 +69,13 @@ class Decode:
             return self.size
         shorter = min(height, width)
         return self.size * height // shorter, self.size * width // shorter
+
+
+class DepthScale(NamedTuple):
+    """How a depth column's stored values become millimetres."""
+
+    by_code: NDArray[np.float32]  # For video: the millimetres of each 12-bit code.
+    per_unit: int  # For images: the millimetres in one unit.
 
 
 @dataclass(frozen=True)

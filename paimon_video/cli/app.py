@@ -159,7 +159,7 @@ def export(
 ) -> None:
     """Write whole episodes as a LeRobot v3.0 dataset. Nothing is re-encoded."""
     from paimon_video.inspection.target import Target
-    from paimon_video.lerobot_io.exporter import export_lerobot
+    from paimon_video.lerobot.exporter import export_lerobot
 
     if (target := table.target()) != Target(target.query):
         raise ArgumentError("An export needs video columns and the usual keys. Transcode first.")

@@ -12,10 +12,10 @@ from PIL import Image, ImageDraw
 from torch import nn
 
 from paimon_video.cli.footage import record_episode
-from paimon_video.dataset import ContiguousWindowDataset
-from paimon_video.ingest.videos import Episode, import_videos
-from paimon_video.loader.window_loader import WindowLoader
+from paimon_video.datasets.loader import WindowLoader
+from paimon_video.datasets.windows import ContiguousWindowDataset
 from paimon_video.options import Decode
+from paimon_video.writing.videos import Episode, import_videos
 
 _SIDE, _WINDOW, _BATCH = 64, 4, 32
 _EPISODES = 12

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from paimon_video.errors import ArgumentError, DataError
-from paimon_video.ingest.file_list import import_entries
-from paimon_video.ingest.folders import class_folders, has_classes, is_video_name, read_folder
-from paimon_video.ingest.labels import read_labels
-from paimon_video.ingest.list_parser import Entry, is_text, read_list
-from paimon_video.ingest.writer import Destination
-from paimon_video.lerobot_io.fetch import is_remote
+from paimon_video.lerobot.fetch import is_remote
 from paimon_video.table.location import Options, find_table, resolve
 from paimon_video.table.query import Query
 from paimon_video.table.selection import GROUP_KEY
 from paimon_video.table.snapshot import PinnedScan
+from paimon_video.writing.file_list import import_entries
+from paimon_video.writing.folders import class_folders, has_classes, is_video_name, read_folder
+from paimon_video.writing.labels import read_labels
+from paimon_video.writing.list_parser import Entry, is_text, read_list
+from paimon_video.writing.writer import Destination
 
 logger = logging.getLogger("paimon_video")
 
@@ -32,7 +32,7 @@ def run(
 ) -> dict[str, Any]:
     before, others, classes = _episodes(location, options), list[Path](), list[str]()
     if any(map(_is_lerobot, sources)):
-        from paimon_video.lerobot_io.importer import import_lerobot
+        from paimon_video.lerobot.importer import import_lerobot
 
         if labels or len(sources) > 1:
             raise ArgumentError("Import a LeRobot dataset without other sources and --labels.")

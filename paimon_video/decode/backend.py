@@ -27,6 +27,9 @@ class Decoder(Protocol):
 
     def is_damaged(self, frame: Any) -> bool: ...
 
+    def picture_buffers(self) -> int | None:
+        """Return how many pictures it has allocated, if it can tell."""
+
 
 class Backend(NamedTuple):
     decoder: type[Decoder]

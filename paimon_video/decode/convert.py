@@ -2,14 +2,14 @@
 
 import functools
 import threading
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
 
 from paimon_video import limits
-from paimon_video.decode import cuda
 from paimon_video.decode.images import EncodedImage
 from paimon_video.decode.planes import Planes, nearest, plane_array, stored_planes
 from paimon_video.errors import DecodeError
@@ -18,6 +18,7 @@ from paimon_video.media.codec import Orientation
 from paimon_video.options import Decode
 
 _REFORMATTERS_PER_THREAD = 16
+_PLAIN_COLORSPACES = 1, 2, 4, 5, 6, 7, 9  # Those that every FFmpeg converts.
 
 
 class _PerThread(threading.local):
@@ -31,10 +32,61 @@ class _PerThread(threading.local):
 _thread = _PerThread()
 
 
-def to_picture(raw: Any, orientation: Orientation, options: Decode) -> Planes:
+class YuvTags(NamedTuple):
+    """All besides its samples that decides which RGB a `Yuv` gives."""
+
+    is_jpeg: bool  # FFmpeg has a pixel format of its own for full range.
+    colorspace: int
+    levels: int
+    orientation: Orientation
+
+
+class Yuv:
+    """An 8-bit 4:2:0 frame that is wanted as RGB at its own size, and is not yet converted."""
+
+    def __init__(self, frame: av.VideoFrame, orientation: Orientation) -> None:
+        self._frame, self._orientation = frame, orientation
+
+    @classmethod
+    def from_samples(cls, samples: NDArray[np.uint8], tags: YuvTags) -> "Yuv":
+        """Take the three planes one after another, as `[H * 3 / 2, W]`. They are not copied."""
+        frame = av.VideoFrame.from_numpy_buffer(samples, "yuvj420p" if tags.is_jpeg else "yuv420p")
+        frame.colorspace, frame.color_range = tags.colorspace, tags.levels
+        return cls(frame, tags.orientation)
+
+    @property
+    def tags(self) -> YuvTags:
+        frame = self._frame
+        is_jpeg = frame.format.name == "yuvj420p"
+        return YuvTags(is_jpeg, frame.colorspace, frame.color_range, self._orientation)
+
+    def planes(self) -> tuple[NDArray[Any], ...]:
+        return tuple(map(plane_array, self._frame.planes))
+
+    def to_rgb(self) -> Planes:
+        frame = self._frame
+        return _upright(_rgb(frame, frame.height, frame.width), self._orientation)
+
+
+def _is_told_by_tags(frame: av.VideoFrame) -> bool:
+    """Odd sizes and fields take FFmpeg's general scaler, which looks at more than `YuvTags`."""
+    return (
+        frame.format.name in ("yuv420p", "yuvj420p")
+        and frame.height % 2 == frame.width % 2 == 0
+        and not frame.interlaced_frame
+        and frame.colorspace in _PLAIN_COLORSPACES
+    )
+
+
+def to_picture(
+    raw: Any, orientation: Orientation, options: Decode, takes_yuv: bool = False
+) -> Planes | Yuv:
     if isinstance(raw, EncodedImage):
         return raw.to_picture(options)
-    if options.on_gpu:  # A tensor does all that is asked of a picture.
+    if options.on_gpu:
+        from paimon_video.decode import cuda  # Loads torch, which helpers do without.
+
+        # A tensor does all that is asked of a picture.
         return cast(Planes, cuda.finish(raw.to_rgb(), orientation, options))
     frame = raw if isinstance(raw, av.VideoFrame) else raw.to_av()
     step = -1 if orientation.transpose else 1
@@ -43,6 +95,9 @@ def to_picture(raw: Any, orientation: Orientation, options: Decode) -> Planes:
     if options.mode == "raw":
         return nearest(_upright(stored_planes(frame), orientation), height, width)
     height, width = (height, width)[::step]
+    is_own_size = (height, width) == (frame.height, frame.width)
+    if takes_yuv and is_own_size and options.mode == "rgb" and _is_told_by_tags(frame):
+        return Yuv(frame, orientation)
     try:
         convert = _rgb if options.mode == "rgb" else _gray
         return _upright(convert(frame, height, width), orientation)

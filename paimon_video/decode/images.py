@@ -76,6 +76,9 @@ class ImageDecoder:
     def reset(self) -> None:
         pass
 
+    def picture_buffers(self) -> None:
+        return None
+
     def is_damaged(self, frame: EncodedImage) -> bool:
         return False
 

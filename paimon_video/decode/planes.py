@@ -8,6 +8,7 @@ from av.video.plane import VideoPlane
 from numpy.typing import DTypeLike, NDArray
 
 from paimon_video.errors import DecodeError
+from paimon_video.options import DepthScale
 
 # A picture: [C, H, W], or an [H, W] array for each channel. Nothing writes to it, so views do.
 Planes = NDArray[Any] | tuple[NDArray[Any], ...]
@@ -45,6 +46,16 @@ def _full_size(plane: NDArray[Any], height: int, width: int) -> NDArray[Any]:
             factor = 2 if 2 * plane.shape[axis] >= length else 4
             plane = plane.repeat(factor, axis)
     return plane[:height, :width]
+
+
+def millimetres(picture: Planes, scale: DepthScale, is_image: bool) -> Planes | DecodeError:
+    """Take a depth picture that was decoded with mode="raw"."""
+    stored = picture[0]
+    if is_image:
+        return stored.astype(np.float32)[None] * scale.per_unit
+    if stored.itemsize != 2 or stored.max() >= len(scale.by_code):
+        return DecodeError("it is marked as depth but holds no 12-bit codes; use mode='raw'")
+    return scale.by_code.take(stored)[None]
 
 
 def nearest(planes: Planes, height: int, width: int) -> Planes:

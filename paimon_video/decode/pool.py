@@ -1,101 +1,147 @@
-"""The idle decoders of one process, bounded in bytes."""
+"""The decoders of one worker, bounded in bytes."""
 
 import threading
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from paimon_video.decode.backend import Backend, Decoder
 from paimon_video.decode.cursor import Cursor
+from paimon_video.decode.footprint import decoder_bytes
 from paimon_video.decode.videos import Video
 from paimon_video.media.codec import CodecSetup
-from paimon_video.options import Decode
 
 # A keyframe resets these completely. Others remember parameter sets through a reset, which
 # could spoil an earlier part of the video, and a new decoder costs them little.
 _REUSABLE = {"av1", "vp8", "vp9"}
 
-_CONTEXT_BYTES = 512 << 10
-_PICTURES_IN_A_DECODER = 8
-
-
-def decoder_bytes(setup: CodecSetup, kept: int = 0) -> int:
-    """Estimate the memory of a decoder that also holds `kept` finished frames."""
-    picture = (setup.width + 64) * (setup.height + 32) * 3 // 2
-    return _CONTEXT_BYTES + (_PICTURES_IN_A_DECODER + kept) * picture
-
-
-def picture_bytes(setup: CodecSetup, options: Decode) -> int:
-    """Estimate the memory of one converted picture."""
-    height, width = options.output_size(max(setup.height, 1), max(setup.width, 1))
-    return height * width * (1 if options.mode == "gray" else 3)
+# Decoders that stand closer together than this save each other next to nothing.
+_FRAMES_PER_GUESS = 48
+_MOST_GUESSES = 256
 
 
 class DecoderPool:
-    """Lends each decoder to one thread at a time, and drops the least recently used."""
+    """Lends each decoder to one thread at a time, and drops the least recently used.
+
+    Decoders at work and reserved bytes come first. Idle decoders get what is left of `max_bytes`.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self.bytes = 0
-        self.alive: weakref.WeakSet[Decoder] = weakref.WeakSet()  # Idle or lent.
+        self.idle_bytes = 0
+        self._reserved = 0
+        self._alive: weakref.WeakSet[Decoder] = weakref.WeakSet()
         self._lock = threading.Lock()
-        self._idle: OrderedDict[Cursor | Decoder, tuple[Hashable, int]] = OrderedDict()
-        self._cursors: defaultdict[Hashable, list[Cursor]] = defaultdict(list)
-        self._spares: defaultdict[Hashable, list[Decoder]] = defaultdict(list)
+        self._lent: dict[Cursor, int] = {}
+        self._idle: OrderedDict[Cursor | Decoder, tuple[list[Any], Hashable, int]] = OrderedDict()
+        self._shelves: defaultdict[Hashable, list[Any]] = defaultdict(list)
+        self._guesses: dict[Cursor, None] = {}  # Parked with no request in sight, oldest first.
+
+    @property
+    def decoders_open(self) -> int:
+        return len(self._alive)
 
     def lend(self, video: Video, backend: Backend, frames: Sequence[int]) -> Cursor:
-        """Return the cursor that is closest to `frames`, or a new one at their start."""
-        setup, start = video.table.packets.setup, video.table.start_of(frames[0])[0]
-        with self._lock:
-            near = self._cursors.get((video, backend), ())
-            able = [c for c in near if c.origin <= start <= c.next_packet and c.reaches(frames)]
-            if able:
-                cursor = max(able, key=lambda cursor: cursor.next_packet)
-                self._remove(cursor)
-                return cursor
-            spare = self._spares.get((setup, backend), [None])[-1]
-            if spare is not None:
-                self._remove(spare)
-        decoder = spare or backend.decoder(setup, backend.device)
-        self.alive.add(decoder)
-        return Cursor(video, decoder, frames[0])
+        """Return the cursor that is closest to `frames`, or a new one at their start.
 
-    def park(self, cursor: Cursor, backend: Backend) -> None:
-        """Keep a cursor where it stands."""
-        key = cursor.video, backend
-        size = decoder_bytes(cursor.video.table.packets.setup, len(cursor.kept))
+        Give it back through `park`, `recycle` or `discard`.
+        """
+        setup, decoder = video.table.packets.setup, None
         with self._lock:
-            self._cursors[key].append(cursor)
-            self._add(cursor, key, size)
+            if near := self._shelves.get((video, backend)):
+                start = video.table.start_of(frames[0])[0]
+                able = [c for c in near if c.origin <= start <= c.next_packet and c.reaches(frames)]
+                if able:
+                    cursor: Cursor = max(able, key=lambda cursor: cursor.next_packet)
+                    self._count_lent(cursor, self._remove(cursor))
+                    return cursor
+            if spares := self._shelves.get((setup, backend)):
+                decoder = spares[-1]
+                size = self._remove(decoder)
+        if decoder is None:
+            decoder, size = backend.decoder(setup, backend.device), decoder_bytes(setup)
+            self._alive.add(decoder)
+        cursor = Cursor(video, decoder, frames[0])
+        with self._lock:
+            self._count_lent(cursor, size)
+        return cursor
+
+    def park(self, cursor: Cursor, backend: Backend, is_guess: bool) -> None:
+        """Keep a cursor where it stands. `is_guess` says that no request is known to want it."""
+        table, key = cursor.video.table, (cursor.video, backend)
+        size = _bytes_of(cursor.decoder, table.packets.setup, len(cursor.kept))
+        with self._lock:
+            if is_guess:
+                own = [other for other in self._shelves.get(key, ()) if other in self._guesses]
+                if len(own) > len(table) // _FRAMES_PER_GUESS:
+                    self._remove(own[0])
+                elif len(self._guesses) >= _MOST_GUESSES:
+                    self._remove(next(iter(self._guesses)))
+                self._guesses[cursor] = None
+            self._reserved -= self._lent.pop(cursor)
+            self._shelve(cursor, key, size)
 
     def recycle(self, cursor: Cursor, backend: Backend) -> None:
         """Keep only the decoder, for any video that is encoded in the same way."""
         packets = cursor.video.table.packets
-        if packets.setup.codec in _REUSABLE and not packets.side_data:
-            cursor.decoder.reset()
-            key = packets.setup, backend
-            with self._lock:
-                self._spares[key].append(cursor.decoder)
-                self._add(cursor.decoder, key, decoder_bytes(packets.setup))
+        if packets.setup.codec not in _REUSABLE or packets.side_data:
+            self.discard(cursor)
+            return
+        cursor.decoder.reset()
+        size = _bytes_of(cursor.decoder, packets.setup, 0)
+        with self._lock:
+            self._reserved -= self._lent.pop(cursor)
+            self._shelve(cursor.decoder, (packets.setup, backend), size)
+
+    def discard(self, cursor: Cursor) -> None:
+        with self._lock:
+            self._reserved -= self._lent.pop(cursor)
+
+    def reserve(self, size: int) -> bool:
+        """Set `size` bytes aside for something else, if they fit."""
+        with self._lock:
+            if self._reserved + size > self.max_bytes:
+                return False
+            self._reserved += size
+            self._shrink()
+            return True
+
+    def release(self, size: int) -> None:
+        with self._lock:
+            self._reserved -= size
 
     def resize(self, max_bytes: int) -> None:
         with self._lock:
             self.max_bytes = max_bytes
             self._shrink()
 
-    def _add(self, item: Cursor | Decoder, key: Hashable, size: int) -> None:
-        self._idle[item] = key, size
-        self.bytes += size
+    def _count_lent(self, cursor: Cursor, size: int) -> None:
+        self._lent[cursor] = size
+        self._reserved += size
+        self._shrink()
+
+    def _shelve(self, item: Cursor | Decoder, key: Hashable, size: int) -> None:
+        shelf = self._shelves[key]
+        shelf.append(item)
+        self._idle[item] = shelf, key, size
+        self.idle_bytes += size
         self._shrink()
 
     def _shrink(self) -> None:
-        while self.bytes > self.max_bytes:
+        while self._idle and self.idle_bytes + self._reserved > self.max_bytes:
             self._remove(next(iter(self._idle)))
 
-    def _remove(self, item: Cursor | Decoder) -> None:
-        key, size = self._idle.pop(item)
-        self.bytes -= size
-        shelf = self._cursors if isinstance(item, Cursor) else self._spares
-        shelf[key].remove(item)  # type: ignore[arg-type]
-        if not shelf[key]:
-            del shelf[key]
+    def _remove(self, item: Any) -> int:
+        shelf, key, size = self._idle.pop(item)
+        self.idle_bytes -= size
+        self._guesses.pop(item, None)
+        shelf.remove(item)
+        if not shelf:
+            del self._shelves[key]
+        return size
+
+
+def _bytes_of(decoder: Decoder, setup: CodecSetup, kept: int) -> int:
+    buffers = decoder.picture_buffers()
+    return decoder_bytes(setup, 6 + kept if buffers is None else buffers)

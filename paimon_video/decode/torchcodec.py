@@ -90,5 +90,8 @@ class TorchcodecDecoder:
     def reset(self) -> None:
         self._decoder.reset()
 
+    def picture_buffers(self) -> None:
+        return None
+
     def is_damaged(self, frame: RawFrame) -> bool:
         return False  # torchcodec does not say, so the engine has PyAV check each frame once.

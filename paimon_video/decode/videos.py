@@ -9,17 +9,16 @@ from functools import partial
 import numpy as np
 from cachetools import LRUCache
 
-from paimon_video.decode.cuda import FallbackWatch
 from paimon_video.decode.images import image_table
 from paimon_video.errors import DecodeError
 from paimon_video.media.index import Build, build_table
 from paimon_video.media.packets import PacketTable
 from paimon_video.media.source import ByteSource
-from paimon_video.process import waiting
-from paimon_video.table.cells import ByteRange, Encoded, ImageRun, SpilledVideo
-from paimon_video.table.files import Files
+from paimon_video.runtime.threads import waiting
+from paimon_video.storage.encoded import ByteRange, Encoded, ImageRun, SpilledVideo
+from paimon_video.storage.files import Files
 
-_MAX_TABLE_BYTES = 256 << 20
+TABLE_BYTES = 256 << 20
 _REFUSAL_BYTES = 1024
 
 Remember = Callable[[Encoded, Build], PacketTable]
@@ -36,14 +35,20 @@ class Video:
 class Videos:
     """Opens each video once, however many threads ask for it at the same time."""
 
-    def __init__(self, files: Files, remember: Remember = lambda where, build: build()) -> None:
+    def __init__(self, files: Files, remember: Remember | None, table_bytes: int) -> None:
         self._files = files
-        self._remember = remember
-        self.fallbacks = FallbackWatch()
+        self._remember = remember or (lambda where, build: build())
+        self.refused: dict[Encoded, str] = {}  # Videos that crash a decoder, with the reason.
         self._lock = threading.Lock()
         self._opening: dict[Encoded, Future[None]] = {}
         # A str is the reason why a video cannot be read, which may have taken long to find.
-        self._known: LRUCache[Encoded, Video | str] = LRUCache(_MAX_TABLE_BYTES, _size)
+        self._known: LRUCache[Encoded, Video | str] = LRUCache(
+            table_bytes, partial(_size, table_bytes)
+        )
+
+    @property
+    def table_bytes(self) -> int:
+        return int(self._known.currsize)
 
     def if_open(self, where: Encoded) -> Video | None:
         with self._lock:
@@ -51,6 +56,8 @@ class Videos:
         return video if isinstance(video, Video) else None
 
     def open(self, where: Encoded) -> Video:
+        if self.refused and where in self.refused:
+            raise DecodeError(self.refused[where])
         while True:
             with self._lock:
                 video, other_thread = self._known.get(where), self._opening.get(where)
@@ -97,5 +104,5 @@ class Videos:
         return Video(source, image_table(run.offsets, sizes))
 
 
-def _size(video: Video | str) -> int:
-    return _REFUSAL_BYTES if isinstance(video, str) else min(video.table.nbytes, _MAX_TABLE_BYTES)
+def _size(most: int, video: Video | str) -> int:
+    return _REFUSAL_BYTES if isinstance(video, str) else min(video.table.nbytes, most)

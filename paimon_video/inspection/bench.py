@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paimon_video.cache.store import FrameCache
-from paimon_video.dataset import ContiguousWindowDataset
+from paimon_video.datasets.loader import WindowLoader
+from paimon_video.datasets.windows import ContiguousWindowDataset, source_of
+from paimon_video.decode.cache.store import FrameCache
 from paimon_video.inspection.info import in_units
 from paimon_video.inspection.target import Target
-from paimon_video.loader.window_loader import WindowLoader
-from paimon_video.process import with_progress
+from paimon_video.runtime.progress import with_progress
 
 _WORTH_IT = 1.2  # A smaller gain may be noise.
 _SHARE_OF_DISK = 0.5
@@ -46,7 +46,7 @@ def bench(
             # The first pass opens the videos, and fills the cache with what is then read again.
             count = sum(1 for _ in _for(seconds / 2, _epoch(loader, len(loader))))
             ways[name] = _measure(loader, count if is_cached else len(loader), seconds)
-    frames = plain._recipe.decoded.index.sequences.row_count
+    frames = source_of(plain).reader.index.sequences.row_count
     needed = frames * sum(plain[0][name][0].nbytes for name in target.cameras)
     report = {"table": target.query.name, "window": window, "batch_size": batch_size, "ways": ways}
     return report | {"cache_bytes": needed, "advice": _advice(ways, needed, room)}

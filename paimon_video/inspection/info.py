@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from paimon_video.arrays import evenly
 from paimon_video.errors import PaimonVideoError, StorageError
 from paimon_video.inspection.target import Target
 from paimon_video.inspection.verify import in_keys
+from paimon_video.loading.reader import RowReader
 from paimon_video.media.packets import PacketTable
-from paimon_video.process import in_threads
-from paimon_video.reader.columns import DecodedColumns
-from paimon_video.stats import evenly
-from paimon_video.table.cells import NULL, ImageRun
-from paimon_video.table.location import storage_errors
+from paimon_video.runtime.parallel import in_threads
+from paimon_video.storage.encoded import NULL, ImageRun
+from paimon_video.storage.errors import storage_errors
 from paimon_video.table.snapshot import snapshot_of
 
 CLIP = 16
@@ -55,38 +55,38 @@ def table_info(target: Target) -> dict[str, Any]:
         if not {target.group_key, target.order_key} <= {*query.columns}:
             return report
     try:
-        decoded = target.open()
+        reader = target.open()
     except StorageError as error:
         return report | {"advice": [str(error)]}
-    sequences = decoded.index.sequences
+    sequences = reader.index.sequences
     report |= {"episodes": len(sequences.keys.unique()), "frames": sequences.row_count}
     report["has_gaps"] = len(sequences.keys) > report["episodes"]
-    unreadable = [why for _, why in decoded.index.left_out if why]
+    unreadable = [why for _, why in reader.index.left_out if why]
     report["is_faulty"] = bool(
-        unreadable or any(p.kind == "duplicate" for p in in_keys(decoded.index))
+        unreadable or any(p.kind == "duplicate" for p in in_keys(reader.index))
     )
     if report["is_faulty"]:
         report["advice"] = [
             "Some rows are doubled or unreadable. `paimon-video verify` names them."
         ]
-    report["cameras"] = {name: _camera(decoded, name) for name in target.cameras}
+    report["cameras"] = {name: _camera(reader, name) for name in target.cameras}
     report["advice"] += _advice(list(report["cameras"].values()), report["frames"])
     return report
 
 
-def _camera(decoded: DecodedColumns, column: str) -> dict[str, Any]:
-    index = decoded.index
+def _camera(reader: RowReader, column: str) -> dict[str, Any]:
+    index = reader.index
     sources, is_images = index.cells[column].videos, column in index.images
 
     def size(source: Any) -> int:
         lengths = source.sizes if isinstance(source, ImageRun) else np.array([source.length])
         with contextlib.suppress(PaimonVideoError):
-            return int(lengths.sum()) if lengths.min() >= 0 else index.files.get().size(source.uri)
+            return int(lengths.sum()) if lengths.min() >= 0 else reader.file_size(source.uri)
         return 0
 
     def table_of(number: int) -> PacketTable | None:
         with contextlib.suppress(PaimonVideoError):
-            return decoded.videos.get().open(sources[number]).table
+            return reader.open_video(column, number).table
         return None
 
     sampled = [] if is_images else evenly(np.arange(len(sources)), _VIDEOS_SAMPLED).tolist()
@@ -96,7 +96,7 @@ def _camera(decoded: DecodedColumns, column: str) -> dict[str, Any]:
     camera |= dict.fromkeys(("codec", "height", "width", "fps", "gop", "waste", "clip_waste"))
     if is_images:
         with contextlib.suppress(PaimonVideoError):
-            _, height, width = decoded.picture_type(column, NULL)[0]
+            _, height, width = reader.picture_type(column, NULL)[0]
             camera |= {"codec": "images", "height": height, "width": width}
     if not tables:
         return camera
@@ -122,7 +122,7 @@ def _kind(table: PacketTable) -> tuple[str, int, int]:
 
 def _advice(cameras: list[dict[str, Any]], frames: int) -> list[str]:
     known = [camera for camera in cameras if camera["height"]]
-    decoded = frames * sum(3 * camera["height"] * camera["width"] for camera in known)
+    reader = frames * sum(3 * camera["height"] * camera["width"] for camera in known)
     advice = []
     if any(camera["unreadable"] or not camera["height"] for camera in cameras):
         advice.append("Some frames cannot be read. `paimon-video verify` names them.")
@@ -131,7 +131,7 @@ def _advice(cameras: list[dict[str, Any]], frames: int) -> list[str]:
     if any((camera["waste"] or 1) > 1 for camera in known):
         advice.append(
             f'shuffle="local" decodes each frame about once an epoch, and a FrameCache of '
-            f"{in_units(decoded)} only once ever."
+            f"{in_units(reader)} only once ever."
         )
     if any((camera["gop"] or 1) > _LONG_GOP for camera in known):
         advice.append("For a uniform shuffle without a cache, `paimon-video transcode` to GOP 2.")

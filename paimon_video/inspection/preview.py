@@ -10,19 +10,17 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from paimon_video import checks
-from paimon_video.decode.engine import Next
+from paimon_video.arrays import Int64s, evenly
+from paimon_video.datasets.notebook import to_image
 from paimon_video.errors import ArgumentError, OutOfRangeError
 from paimon_video.inspection import drawing
 from paimon_video.inspection.target import Target
-from paimon_video.lerobot_io.features import BOOKKEEPING
-from paimon_video.notebook import to_image
-from paimon_video.process import with_progress
-from paimon_video.reader.columns import DecodedColumns
-from paimon_video.reader.request import read_column
-from paimon_video.stats import evenly
-from paimon_video.table.cells import Int64s
-from paimon_video.table.group import Group, is_group
-from paimon_video.table.location import storage_errors
+from paimon_video.lerobot.features import BOOKKEEPING
+from paimon_video.lerobot.metadata import Companions, is_lerobot_table
+from paimon_video.loading.read import read_rows
+from paimon_video.loading.reader import RowReader
+from paimon_video.runtime.progress import with_progress
+from paimon_video.storage.errors import storage_errors
 from paimon_video.table.snapshot import PinnedScan
 from paimon_video.table.values import is_numeric
 from paimon_video.transcoding.encoder import Encoding
@@ -53,22 +51,22 @@ def preview(
     if target.group_key in query.columns:  # So that the other episodes' cells are not scanned.
         known = PinnedScan(query, [target.group_key]).to_table()[0].unique().drop_null().sort()
         target = target.narrowed([_chosen(target, known.to_pylist(), episode)], keep=True)
-    tasks = ["task_index"] * (is_group(query.table) and "task_index" not in plotted)
-    decoded = target.open(*plotted, *tasks, size=height)
-    key, positions, orders = _rows(target, decoded, episode, start, length)
+    tasks = ["task_index"] * (is_lerobot_table(query.table) and "task_index" not in plotted)
+    reader = target.open(*plotted, *tasks, size=height)
+    key, positions, orders = _rows(target, reader, episode, start, length)
     title = f"{query.name}, {target.group_key} {key}"
-    if is_group(query.table):
-        number = decoded.index.take("task_index", positions[:1])[0].as_py()
-        title += f": {Group(query.table).labels('task').get(number, '')}"
+    if is_lerobot_table(query.table):
+        number = reader.index.take("task_index", positions[:1])[0].as_py()
+        title += f": {Companions(query.table).labels('task').get(number, '')}"
 
     def tile(row: int) -> Image.Image:
         pictures, caption = {}, f"{target.order_key} {orders[row]}"
         for name in target.cameras:
-            request = read_column(decoded, name, positions[row : row + 1], Next(follows=True))
-            picture = to_image(request.result()[0, 0].numpy(), whites.get(name))
+            found = read_rows(reader, [name], positions[row : row + 1], follows=True)
+            picture = to_image(found[name][0].numpy(), whites.get(name))
             sizes.setdefault(name, (picture.width * height // picture.height, height))
             label = name.removeprefix("observation.images.")
-            pictures[label + " (unreadable)" * bool(request.is_bad.any())] = ImageOps.pad(
+            pictures[label + " (unreadable)" * bool(found[f"{name}_is_bad"].any())] = ImageOps.pad(
                 picture, sizes[name]
             )
         return drawing.tile(pictures, caption)
@@ -76,16 +74,16 @@ def preview(
     sizes: dict[str, tuple[int, int]] = {}
     whites = {
         name: max(
-            float(read_column(decoded, name, at).result().max())
+            float(read_rows(reader, [name], at)[name].max())
             for at in evenly(positions, _TILES)[:, None]
         )
-        for name in decoded.index.selection.depths
+        for name in reader.index.selection.depths
     }
     step = tile(0).width + drawing.MARGIN
     is_sheet = output.suffix.lower() == ".png"
     shown = evenly(np.arange(len(positions)), _TILES).tolist()
     across = max(1, min(_SHEET_WIDTH // step, len(shown), 6)) if is_sheet else 1
-    values = {name: _values(decoded, name, positions) for name in plotted}
+    values = {name: _values(reader, name, positions) for name in plotted}
     plots = drawing.Plots(values, orders, max(across * step + drawing.MARGIN, _LEAST_WIDTH))
 
     def frames() -> Iterator[NDArray[Any]]:
@@ -101,7 +99,7 @@ def preview(
                 marked = plots.marked([orders[row] for row in shown], length=6)
                 drawing.page(title, list(map(tile, shown)), across, marked).save(unfinished, "PNG")
             else:
-                fps = decoded.frame_rate(target.cameras[0], positions)
+                fps = reader.frame_rate(target.cameras[0], positions)
                 Encoding("h264", gop=30, crf=20).encode(frames(), fps, unfinished)
             unfinished.replace(output)
         finally:
@@ -119,12 +117,12 @@ def _chosen(target: Target, known: list[Any], episode: str | None) -> Any:
 
 def _rows(
     target: Target,
-    decoded: DecodedColumns,
+    reader: RowReader,
     episode: str | None,
     start: int | None,
     length: int | None,
 ) -> tuple[Any, Int64s, list[int]]:
-    sequences = decoded.index.sequences
+    sequences = reader.index.sequences
     keys = sequences.keys.to_pylist()
     key = _chosen(target, keys, episode)
     runs = [number for number, own in enumerate(keys) if own == key]
@@ -138,7 +136,7 @@ def _rows(
     return key, positions[chosen], orders[chosen].tolist()
 
 
-def _values(decoded: DecodedColumns, column: str, positions: Int64s) -> NDArray[np.float64]:
+def _values(reader: RowReader, column: str, positions: Int64s) -> NDArray[np.float64]:
     """Return `[T, N]`, with NaN for what is NULL or missing."""
 
     def flat(value: Any) -> list[Any]:
@@ -146,6 +144,6 @@ def _values(decoded: DecodedColumns, column: str, positions: Int64s) -> NDArray[
             [leaf for item in value for leaf in flat(item)] if isinstance(value, list) else [value]
         )
 
-    rows = [flat(row)[:_MOST_LINES] for row in decoded.index.take(column, positions).to_pylist()]
+    rows = [flat(row)[:_MOST_LINES] for row in reader.index.take(column, positions).to_pylist()]
     width = max(map(len, rows))
     return np.array([row + [None] * (width - len(row)) for row in rows], float)

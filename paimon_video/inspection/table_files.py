@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from paimon_video.errors import PaimonVideoError
 from paimon_video.inspection.target import Target
-from paimon_video.process import in_threads
-from paimon_video.table import group
+from paimon_video.lerobot import metadata
+from paimon_video.runtime.parallel import in_threads
 from paimon_video.table.query import Query
 from paimon_video.table.snapshot import PinnedScan
 
@@ -65,8 +65,8 @@ def bad_files(target: Target) -> Iterator[Problem]:
 
 
 def bad_companions(query: Query) -> Iterator[Problem]:
-    for part in group.own_names(query.table):
+    for part in metadata.own_names(query.table):
         try:
-            group.Group(query.table).read(part)
+            metadata.Companions(query.table).read(part)
         except PaimonVideoError as error:
             yield Problem(None, f"LeRobot's {part}", "unreadable", str(error))

@@ -6,10 +6,11 @@ from typing import Any
 from pypaimon.common.predicate_builder import PredicateBuilder
 
 from paimon_video.errors import ArgumentError
+from paimon_video.lerobot.hints import is_image_feature, select_features
+from paimon_video.loading.reader import RowReader
 from paimon_video.options import Decode
-from paimon_video.reader.columns import DecodedColumns
 from paimon_video.table.query import Query
-from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, is_image_feature, select
+from paimon_video.table.selection import GROUP_KEY, ORDER_KEY
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,14 @@ class Target:
     def decodes(self, size: int | tuple[int, int] | None = None) -> dict[str, Decode]:
         return {name: replace(self.named.get(name, Decode()), size=size) for name in self.cameras}
 
-    def open(self, *others: str, size: int | None = None) -> DecodedColumns:
+    def open(self, *others: str, size: int | None = None) -> RowReader:
         """Read the cameras and `others`, however faulty their rows are."""
         columns = [*self.cameras, *others] or [self.group_key]
         keys = self.group_key, self.order_key
-        selection = select(self.query, columns, *keys, self.decodes(size), self.expand, keys=True)
-        return DecodedColumns(selection, "anything", "mask")
+        selection = select_features(
+            self.query, columns, *keys, self.decodes(size), self.expand, keys=True
+        )
+        return RowReader(selection, "anything", "mask")
 
     def narrowed(self, episodes: list[Any], *, keep: bool) -> "Target":
         builder = PredicateBuilder(self.query.table.fields)

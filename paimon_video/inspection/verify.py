@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paimon_video.decode.engine import Next, damage_in
+from paimon_video.arrays import Int64s
 from paimon_video.errors import (
     DecodeError,
     EmptyError,
@@ -18,10 +18,10 @@ from paimon_video.errors import (
 )
 from paimon_video.inspection.table_files import Problem, bad_companions, bad_files
 from paimon_video.inspection.target import Target
-from paimon_video.process import in_threads
-from paimon_video.reader.columns import DecodedColumns
-from paimon_video.table.cells import NULL, ByteRange, Int64s, SpilledVideo
-from paimon_video.table.frames import FrameIndex
+from paimon_video.loading.reader import RowReader
+from paimon_video.runtime.parallel import in_threads
+from paimon_video.storage.encoded import NULL, ByteRange, SpilledVideo
+from paimon_video.table.index import FrameIndex
 from paimon_video.table.query import Query
 from paimon_video.table.snapshot import PinnedScan
 
@@ -33,9 +33,9 @@ def verify(target: Target, deep: bool, progress: bool) -> dict[str, Any]:
     lost = list({problem.episode for problem in problems})
     try:
         if None not in lost:
-            decoded = (target.narrowed(lost, keep=False) if lost else target).open()
-            problems += _in_rows(decoded, deep, progress)
-            rows = decoded.index.sequences.row_count
+            reader = (target.narrowed(lost, keep=False) if lost else target).open()
+            problems += _in_rows(reader, deep, progress)
+            rows = reader.index.sequences.row_count
     except EmptyError as error:
         problems += _left_out(error.left_out, target.expand)
     except StorageError as error:
@@ -74,12 +74,12 @@ def _left_out(records: Sequence[tuple[Any, str]], column: str | None) -> Iterato
         yield Problem(key, column, "unreadable" if why else "NULL frame", why or "it has no video")
 
 
-def _in_rows(decoded: DecodedColumns, deep: bool, progress: bool) -> Iterator[Problem]:
-    index = decoded.index
+def _in_rows(reader: RowReader, deep: bool, progress: bool) -> Iterator[Problem]:
+    index = reader.index
     yield from _left_out(index.left_out, index.selection.expand)
     yield from in_keys(index)
     shown: list[tuple[str, int, Int64s, Int64s]] = []
-    for column in decoded.options:
+    for column in reader.decodes:
         videos, frames = index.locate(column, np.arange(index.sequences.row_count))
         order = np.argsort(videos, kind="stable")
         for positions in np.split(order, np.flatnonzero(np.diff(videos[order])) + 1):
@@ -89,7 +89,7 @@ def _in_rows(decoded: DecodedColumns, deep: bool, progress: bool) -> Iterator[Pr
         column, video, positions, frames = item
         return [
             problem
-            for kind, is_hit, detail in _faults(decoded, column, video, frames, deep)
+            for kind, is_hit, detail in _faults(reader, column, video, frames, deep)
             for problem in _by_episode(index, column, kind, positions[is_hit], detail)
         ]
 
@@ -116,7 +116,7 @@ def _by_episode(
     index: FrameIndex, column: str, kind: str, positions: Int64s, detail: str
 ) -> Iterator[Problem]:
     sequences, orders = index.sequences, defaultdict[Any, list[int]](list)
-    keys = sequences.keys.take(sequences.starts.searchsorted(positions, "right") - 1).to_pylist()
+    keys = sequences.groups(positions).to_pylist()
     for key, order in zip(keys, sequences.orders(positions).tolist(), strict=True):
         orders[key].append(order)
     for key, hit in orders.items():
@@ -125,21 +125,24 @@ def _by_episode(
 
 
 def _faults(
-    decoded: DecodedColumns, column: str, video: int, frames: Int64s, deep: bool
+    reader: RowReader, column: str, video: int, frames: Int64s, deep: bool
 ) -> Iterator[Fault]:
-    everywhere, files = np.ones(len(frames), bool), decoded.index.files.get()
+    everywhere = np.ones(len(frames), bool)
     if video == NULL:
         yield "NULL frame", everywhere, ""
         return
-    where = decoded.index.cells[column].videos[video]
+    where = reader.index.cells[column].videos[video]
     try:
-        if isinstance(where, ByteRange) and files.size(where.uri) < where.offset + where.length:
+        if (
+            isinstance(where, ByteRange)
+            and reader.file_size(where.uri) < where.offset + where.length
+        ):
             yield "cut file", everywhere, f"{where.uri} ends before its video does"
             return
-        opened = decoded.videos.get().open(where)
+        opened = reader.open_video(column, video)
         table, size = opened.table, opened.source.size
         if where.uri and not isinstance(where, ByteRange | SpilledVideo):
-            size = files.size(where.uri)
+            size = reader.file_size(where.uri)
         is_beyond = (frames < 0) | (frames >= len(table))
         yield "beyond the video", is_beyond, f"it has {len(table)} frames"
         packets = table.frame_packets[frames.clip(0, len(table) - 1)]
@@ -148,11 +151,8 @@ def _faults(
         yield "cut file", is_cut, f"{where.uri or 'the value'} ends early"
         wanted = np.unique(frames[~is_beyond & ~is_cut]).tolist()
         bad = dict.fromkeys(table.unreadable.intersection(wanted), "a packet is damaged")
-        if deep and column in decoded.index.images:
-            found = decoded.pictures(decoded.engine.get(), column, video, wanted, Next(False))
-            bad = {frame: str(why) for frame, why in found if isinstance(why, DecodeError)}
-        elif deep:
-            bad = {frame: str(why) for frame, why in damage_in(opened, wanted)}
+        if deep:
+            bad = reader.damage(column, video, wanted)
         yield "undecodable", np.isin(frames, list(bad)), next(iter(bad.values()), "")
     except PaimonVideoError as error:
         kind = "missing file" if isinstance(error, NotFoundError) else "unreadable"

@@ -9,16 +9,18 @@ import numpy as np
 import torch
 
 from paimon_video import checks
-from paimon_video.batch import Batch, Recipe
-from paimon_video.dataset import ContiguousWindowDataset
+from paimon_video.datasets.windows import ContiguousWindowDataset, source_of
 from paimon_video.errors import ArgumentTypeError
-from paimon_video.ingest.spread import import_ray
-from paimon_video.reader.memory import bytes_in, fresh_tensor
+from paimon_video.loading.device import bytes_in
+from paimon_video.loading.read import read_samples
+from paimon_video.loading.source import SampleSource
+from paimon_video.sampling.draws import Keys
+from paimon_video.writing.spread import import_ray
 
 __all__ = ["read_windows"]
 
 _BLOCK_BYTES = 64 << 20
-_STEP = 1 << 20  # Windows that are planned at once.
+_ROWS_AT_ONCE = 1 << 20
 
 
 def read_windows(
@@ -31,29 +33,24 @@ def read_windows(
     Args:
         seed: with `epoch`, decides what the dataset's `augment` draws.
     """
-    ray = import_ray()
-    if not isinstance(dataset, ContiguousWindowDataset):
-        raise ArgumentTypeError(f"read_windows takes a ContiguousWindowDataset, not {dataset!r}.")
-    starts = _task_starts(dataset._recipe, checks.integer(windows_per_task, "windows_per_task"))
+    ray, source = import_ray(), source_of(dataset)
+    starts = _task_starts(source, checks.integer(windows_per_task, "windows_per_task"))
     tasks = [
         {"start": a, "stop": b} for a, b in zip(starts, [*starts[1:], len(dataset)], strict=True)
     ]
     draws = checks.integer(seed, "seed", 0), checks.integer(epoch, "epoch", 0)
     return ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
-        decode_windows, batch_size=None, fn_args=(ray.put(dataset._recipe), draws)
+        decode_windows, batch_size=None, fn_args=(ray.put(source), draws)
     )
 
 
-def _task_starts(recipe: Recipe, most: int) -> list[int]:
-    index, windows = recipe.decoded.index, recipe.windows
-    changes = {0}
-    for column in recipe.decoded.options.keys() - index.images:
-        for first in range(0, len(windows), _STEP):
-            numbers = np.arange(max(first - 1, 0), min(first + _STEP, len(windows)))
-            anchors = windows.anchors(numbers)
-            videos, _ = index.locate(
-                column, index.sequences.starts[anchors.sequences] + anchors.steps
-            )
+def _task_starts(source: SampleSource, most: int) -> list[int]:
+    index, windows = source.reader.index, source.samples
+    changes, step = {0}, 1 + _ROWS_AT_ONCE // max(map(len, windows.offsets.values()))
+    for column in source.reader.decodes.keys() - index.images:
+        for first in range(0, len(windows), step):
+            numbers = np.arange(max(first - 1, 0), min(first + step, len(windows)))
+            videos, _ = index.locate(column, windows.rows(numbers, 0, 0).anchors)
             shown = videos >= 0
             changes.update(numbers[shown][1:][np.diff(videos[shown]) != 0].tolist())
     bounds = [*sorted(changes), len(windows)]
@@ -61,19 +58,19 @@ def _task_starts(recipe: Recipe, most: int) -> list[int]:
 
 
 @functools.lru_cache(2)
-def _recipe(shared: Any) -> Recipe:
-    recipe: Recipe = import_ray().get(shared)
-    return recipe
+def _fetched(shared: Any) -> SampleSource:
+    source: SampleSource = import_ray().get(shared)
+    return source
 
 
 def decode_windows(
     tasks: dict[str, Any], shared: Any, draws: tuple[int, int]
 ) -> Iterator[dict[str, Any]]:
-    recipe, count = _recipe(shared), 1
+    source, count = _fetched(shared), 1
     for start, stop in zip(tasks["start"].tolist(), tasks["stop"].tolist(), strict=True):
         while start < stop:
             numbers = np.arange(start, min(start + count, stop))
-            batch = Batch(recipe, numbers, *draws, fresh_tensor).read(in_order=True)
+            batch = read_samples(source, Keys(numbers, *draws), in_order=True, stacked=True)
             if not isinstance(batch, dict):
                 raise ArgumentTypeError("Ray needs an adapter that returns a dict.")
             yield {

@@ -9,8 +9,8 @@ from pypaimon.table.row.blob import VideoFrameDescriptor
 from paimon_video.errors import DecodeError, InstallError
 from paimon_video.media.index import build_table
 from paimon_video.media.source import ByteSource
+from paimon_video.storage.paths import is_local, normalized
 from paimon_video.table.location import Options
-from paimon_video.table.paths import is_local, normalized
 
 __all__ = ["frame_descriptors"]
 

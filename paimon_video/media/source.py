@@ -11,7 +11,7 @@ from av.video.stream import VideoStream
 
 from paimon_video.errors import DecodeError
 from paimon_video.media.codec import BOUNDED
-from paimon_video.process import stop_if_asked
+from paimon_video.runtime.threads import stop_if_asked
 
 _BLOCK = 1 << 20
 

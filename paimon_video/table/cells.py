@@ -2,95 +2,18 @@
 
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 from pypaimon.table.row.blob import VideoFrameDescriptor
 
+from paimon_video.arrays import Int64s
 from paimon_video.errors import DataError
-from paimon_video.table.spill import Spill
-
-Int64s = NDArray[np.int64]
-
-NULL = -1
+from paimon_video.storage.encoded import NULL, ByteRange, Encoded, Located, VideoCells
 
 # A descriptor ends with the frame number and the offset and length of the keyframe index.
 _TAIL = struct.Struct("<qqq")
-
-
-class ByteRange(NamedTuple):
-    """Where one encoded video lies. A length of -1 reaches to the end of the file."""
-
-    uri: str
-    offset: int
-    length: int
-
-    @property
-    def key(self) -> tuple[object, ...]:
-        return tuple(self)
-
-
-@dataclass(frozen=True, eq=False)
-class ImageRun:
-    """Images that lie in one file of the table, or in `spill`. They are read as a video is."""
-
-    uri: str
-    digest: str
-    offsets: Int64s
-    sizes: Int64s
-    spill: Spill | None = None
-
-    @property
-    def key(self) -> tuple[object, ...]:
-        return self.uri, self.digest
-
-
-@dataclass(frozen=True, eq=False)
-class SpilledVideo:
-    """A video that the table holds as a BINARY value."""
-
-    digest: str
-    spill: Spill
-    offset: int
-    length: int
-    uri: str = ""
-
-    @property
-    def key(self) -> tuple[object, ...]:
-        return self.uri, self.digest
-
-
-Encoded = ByteRange | ImageRun | SpilledVideo
-Located = tuple[Int64s, Int64s]  # For each row: its source's id or NULL, and its frame there.
-
-
-class VideoCells(NamedTuple):
-    """Run `n` begins at row `rows[n]` with frame `frames[n]` of `videos[ids[n]]`."""
-
-    videos: Sequence[Encoded]
-    rows: Int64s
-    ids: Int64s
-    frames: Int64s
-    row_count: int
-
-    def frames_within(self, video: int, wanted: range) -> list[int]:
-        """Return the frames of `video` in `wanted` that some row shows."""
-        frames: set[int] = set()
-        for run in np.flatnonzero(self.ids == video).tolist():
-            end = self.rows[run + 1] if run + 1 < len(self.rows) else self.row_count
-            first = int(self.frames[run])
-            stop = first + int(end - self.rows[run])
-            frames.update(range(max(first, wanted.start), min(stop, wanted.stop)))
-        return sorted(frames)
-
-    def lookup(self, rows: Int64s) -> Located:
-        """Return each row's video id, or NULL, and its frame number."""
-        run = np.searchsorted(self.rows, rows, side="right") - 1
-        return self.ids[run], self.frames[run] + (rows - self.rows[run])
 
 
 class Runs:

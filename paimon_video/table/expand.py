@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pyarrow as pa
 
+from paimon_video.arrays import Int64s
 from paimon_video.errors import DataError, PaimonVideoError
-from paimon_video.table.cells import NULL, Encoded, FrameColumn, Int64s, Located
+from paimon_video.storage.encoded import NULL, Encoded, Located
+from paimon_video.table.cells import FrameColumn
 from paimon_video.table.selection import Selection
 from paimon_video.table.stored import StoredColumn
 from paimon_video.table.values import is_array

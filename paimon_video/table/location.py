@@ -2,11 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
-from urllib.parse import urlparse
-from urllib.request import url2pathname
 
 from pypaimon import CatalogFactory
 from pypaimon.catalog.catalog_exception import DatabaseNotExistException, TableNotExistException
@@ -16,19 +13,13 @@ from paimon_video.errors import (
     ArgumentError,
     ArgumentTypeError,
     NotFoundError,
-    PaimonVideoError,
-    StorageError,
 )
+from paimon_video.storage.errors import storage_errors
+from paimon_video.storage.paths import absolute, has_credentials
 
 Location = str | os.PathLike[str]
 Options = Mapping[str, str] | None
 
-EXPIRED = (
-    "If its snapshot has expired, pin a tag and read that: pv.pin(source, 'name'). "
-    "If not, `paimon-video verify` names the episodes that are lost."
-)
-
-_URI = re.compile(r"[a-z][a-z0-9+.-]+:/")
 _TABLE_PATH = re.compile(r"(?P<warehouse>.*)/(?P<database>[^/]+)\.db/(?P<table>[^/]+)/*")
 
 
@@ -89,31 +80,3 @@ def resolve(location: Location, options: Options) -> tuple[Any, str]:
 
 def is_table_path(text: str) -> bool:
     return _TABLE_PATH.fullmatch(text) is not None
-
-
-def is_uri(path: str) -> bool:
-    return _URI.match(path) is not None
-
-
-def has_credentials(uri: str) -> bool:
-    return re.match(r"[^/]*//[^/]*@", uri) is not None
-
-
-def absolute(path: str) -> str:
-    """Return a path that workers and later calls find from any working directory."""
-    if path.startswith("file:"):  # pypaimon does not always undo a URI's percent signs.
-        return url2pathname(urlparse(path).path)
-    return path if is_uri(path) else os.path.abspath(os.path.expanduser(path))
-
-
-@contextmanager
-def storage_errors(doing: str, if_missing: str = "") -> Iterator[None]:
-    """Turn whatever pypaimon raises into an error of ours that says what was being done."""
-    try:
-        yield
-    except (PaimonVideoError, MemoryError):
-        raise
-    except FileNotFoundError as error:
-        raise NotFoundError(f"{doing}: {error}. {if_missing}".strip()) from error
-    except Exception as error:
-        raise StorageError(f"{doing}: {error}") from error

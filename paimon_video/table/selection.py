@@ -1,16 +1,15 @@
 """Which columns a reader takes from a query, and which of them it decodes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import pyarrow as pa
 
 from paimon_video import checks
 from paimon_video.errors import ArgumentError, ArgumentTypeError
-from paimon_video.options import Decode
-from paimon_video.table.group import Depth, Group, feature_of, is_group
-from paimon_video.table.paths import AllowedPaths, PathRules
+from paimon_video.options import Decode, DepthScale
+from paimon_video.storage.paths import AllowedPaths, PathRules
 from paimon_video.table.query import Query
 from paimon_video.table.values import is_array
 
@@ -30,7 +29,7 @@ class Selection:
     decodes: dict[str, Decode]
     expand: str | None
     paths: PathRules
-    depths: dict[str, Depth]  # Decoded raw, and then turned into millimetres.
+    depths: Mapping[str, DepthScale] = field(default_factory=dict)  # These are decoded raw.
     extra: tuple[str, ...] = ()  # Loaded, but no part of a sample.
 
     @property
@@ -71,8 +70,14 @@ def select(
     allowed_paths: AllowedPaths = None,
     *,
     keys: bool = False,
+    images: Collection[str] = (),
 ) -> Selection:
-    """`keys` lets `columns` name the group and order keys too."""
+    """Check a reader's arguments against the table.
+
+    Args:
+        keys: lets `columns` name the group and order keys too.
+        images: columns that are known to hold images, so that one `Decode` for all covers them.
+    """
     known, owner = query.columns, f"the table {query.name}"
     if expand is None:
         hint = " If each row holds a whole video, pass expand=."
@@ -94,42 +99,17 @@ def select(
             f"columns must not include {group_key!r} or {order_key!r}: "
             "every sample has its group and order keys already."
         )
-    decodes = _decodes(query, names, decode, expand)
-    paths, depths = PathRules(query.table.table_path, allowed_paths), _depths(query, decodes)
-    for name in depths:
-        decodes[name] = replace(decodes[name], mode="raw", backend="pyav")
-    return Selection(query, group_key, order_key, names, decodes, expand, paths, depths)
-
-
-def _depths(query: Query, decodes: dict[str, Decode]) -> dict[str, Depth]:
-    converted = [
-        name
-        for name, options in decodes.items()
-        if options.mode != "raw" and _has_one_channel(query, name) and is_group(query.table)
-    ]
-    features = Group(query.table).info["features"] if converted else {}
-    depths = {name: depth for name in converted if (depth := Depth.of(features.get(name, {})))}
-    for name in depths:
-        if decodes[name].on_gpu:
-            raise ArgumentError(
-                f"The column {name!r} of {query.name} holds depth, which is decoded on the CPU. "
-                "Give it a Decode of its own."
-            )
-    return depths
-
-
-def _has_one_channel(query: Query, column: str) -> bool:
-    feature = feature_of(query.table, column)
-    return feature is not None and (1 in feature[1] or len(feature[1]) == 2)
-
-
-def is_image_feature(query: Query, column: str) -> bool:
-    feature = feature_of(query.table, column)
-    return feature is not None and feature[0] == "image"
+    decodes = _decodes(query, names, decode, expand, images)
+    paths = PathRules(query.table.table_path, allowed_paths)
+    return Selection(query, group_key, order_key, names, decodes, expand, paths)
 
 
 def _decodes(
-    query: Query, columns: list[str], decode: DecodeArgument, expand: str | None
+    query: Query,
+    columns: list[str],
+    decode: DecodeArgument,
+    expand: str | None,
+    images: Collection[str],
 ) -> dict[str, Decode]:
     shared = decode if isinstance(decode, Decode) else Decode()
     named = {} if isinstance(decode, Decode) else checks.column_mapping(decode, columns, "decode")
@@ -143,7 +123,7 @@ def _decodes(
         if name in named
         or name in query.video_columns
         or name == expand
-        or (isinstance(decode, Decode) and is_image_feature(query, name))
+        or (isinstance(decode, Decode) and name in images)
     }
     for name, options in decodes.items():
         if not isinstance(options, Decode):

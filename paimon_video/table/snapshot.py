@@ -12,10 +12,10 @@ from pypaimon.snapshot.time_travel_util import TimeTravelUtil
 from pypaimon.utils.range import Range
 
 from paimon_video.errors import DataError, StorageError
-from paimon_video.table.location import EXPIRED, storage_errors
-from paimon_video.table.mends import follow_renames, known_cause
+from paimon_video.storage.errors import EXPIRED, storage_errors
+from paimon_video.storage.remote import with_own_client
 from paimon_video.table.query import Query
-from paimon_video.table.storage import with_own_client
+from paimon_video.table.workarounds import follow_renames, known_cause
 
 _MAX_ROW_RANGES = 10_000
 

@@ -12,16 +12,9 @@ import xxhash
 from pypaimon.table.row.blob import BlobDescriptorSerde, VideoFrameDescriptor
 
 from paimon_video.errors import StorageError
-from paimon_video.table.cells import (
-    NULL,
-    ByteRange,
-    Encoded,
-    FrameColumn,
-    ImageRun,
-    Located,
-    SpilledVideo,
-)
-from paimon_video.table.spill import Spill
+from paimon_video.storage.encoded import NULL, ByteRange, Encoded, ImageRun, Located, SpilledVideo
+from paimon_video.storage.spill import Spill
+from paimon_video.table.cells import FrameColumn
 
 Holds = Literal["images", "videos", "frames"]
 

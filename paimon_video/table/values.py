@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from paimon_video.table.location import storage_errors
-from paimon_video.table.spill import DOING, Spill
+from paimon_video.storage.errors import storage_errors
+from paimon_video.storage.spill import DOING, Spill
 
 _MAX_BYTES_IN_MEMORY = 256 << 20
 
@@ -31,6 +31,14 @@ class Values:
             for owner in np.unique(owners)
         ]
         return pa.concat_arrays(parts).take(np.argsort(np.argsort(owners, kind="stable")))
+
+    def dense(self, column: str) -> NDArray[Any] | None:
+        """Return a whole column as a view, which is many times faster to index than Arrow's."""
+        if column not in self._dense:
+            is_whole = len(self._batches) == 1 and is_numeric(self._schema.field(column).type)
+            found = to_numpy(self._batches[0].column(column), writable=False) if is_whole else None
+            self._dense[column] = found
+        return self._dense[column]
 
     def _fill(self, batches: Iterable[pa.RecordBatch]) -> None:
         selected = (self._conform(batch) for batch in batches)
@@ -62,10 +70,11 @@ class Values:
 
     def _use(self, batches: list[pa.RecordBatch]) -> None:
         self._batches = batches
+        self._dense: dict[str, NDArray[Any] | None] = {}
         self._firsts = np.cumsum([0, *(batch.num_rows for batch in batches[:-1])])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_batches": []} if self.spill else self.__dict__
+        return {**self.__dict__, "_dense": {}, "_batches": [] if self.spill else self._batches}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -82,7 +91,7 @@ def is_numeric(kind: pa.DataType) -> bool:
     )
 
 
-def to_numpy(values: pa.Array) -> NDArray[Any] | None:
+def to_numpy(values: pa.Array, writable: bool = True) -> NDArray[Any] | None:
     """Return numeric values as one array, or None if any is NULL or their shapes differ."""
     shape = [len(values)]
     while is_array(values.type) and not values.null_count:
@@ -93,7 +102,7 @@ def to_numpy(values: pa.Array) -> NDArray[Any] | None:
         values = values.flatten()
     if values.null_count:
         return None
-    array: NDArray[Any] = values.to_numpy(zero_copy_only=False, writable=True)
+    array: NDArray[Any] = values.to_numpy(zero_copy_only=False, writable=writable)
     return array.reshape(shape)
 
 

@@ -10,37 +10,37 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from paimon_video.decode.engine import Next
+from paimon_video.arrays import Int64s
 from paimon_video.errors import DataError
-from paimon_video.ingest.commit import Part, stage
-from paimon_video.ingest.files import VideoFile, check_video
-from paimon_video.reader.columns import DecodedColumns
-from paimon_video.reader.request import read_column
-from paimon_video.reader.values import BLOB_PARALLELISM
-from paimon_video.table.cells import NULL, Int64s
-from paimon_video.table.location import storage_errors
+from paimon_video.loading.read import read_rows
+from paimon_video.loading.reader import RowReader
+from paimon_video.loading.source import BLOB_PARALLELISM
+from paimon_video.storage.encoded import NULL
+from paimon_video.storage.errors import storage_errors
 from paimon_video.transcoding.encoder import Encoding, Loss
+from paimon_video.writing.commit import Part, stage
+from paimon_video.writing.files import VideoFile, check_video
 
 _FRAMES_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
 class Job:
-    decoded: DecodedColumns
+    reader: RowReader
     table: Any
     schema: pa.Schema
     encoding: Encoding
 
     def __call__(self, sequences: range) -> tuple[list[Any], dict[str, Loss]]:
         """Write these episodes. Return the commit's messages, and each column's loss."""
-        losses = dict.fromkeys(self.decoded.options, Loss())
+        losses = dict.fromkeys(self.reader.decodes, Loss())
         doing = "Cannot keep the encoded videos in TMPDIR"
         with storage_errors(doing), tempfile.TemporaryDirectory(prefix="paimon-video-") as scratch:
             parts = (self._part(number, Path(scratch), losses) for number in sequences)
             return stage(self.table, parts), losses
 
     def _part(self, number: int, scratch: Path, losses: dict[str, Loss]) -> Part:
-        index = self.decoded.index
+        index = self.reader.index
         positions = index.sequences.starts[number] + np.arange(index.sequences.lengths[number])
         columns: list[Any] = []
         files: list[VideoFile] = []
@@ -56,7 +56,7 @@ class Job:
                 if len(shown):
                     path, fps = (
                         scratch / f"{number}-{place}.mp4",
-                        self.decoded.frame_rate(name, positions[shown]),
+                        self.reader.frame_rate(name, positions[shown]),
                     )
                     loss = self.encoding.encode(self._pictures(name, positions[shown]), fps, path)
                     losses[name] = losses[name].plus(loss)
@@ -77,8 +77,8 @@ class Job:
         shape = None
         for start in range(0, len(positions), _FRAMES_AT_ONCE):
             rows = positions[start : start + _FRAMES_AT_ONCE]
-            part = read_column(self.decoded, column, rows, Next(True)).result()[0].numpy()
+            part = read_rows(self.reader, [column], rows, follows=True)[column].numpy()
             if (shape := shape or part.shape[1:]) != part.shape[1:]:
-                where = self.decoded.index.describe(column, int(positions[start]))
+                where = self.reader.index.describe(column, int(positions[start]))
                 raise DataError(f"The resolution changes near {where}. Pass size=(height, width).")
-            yield from part[:, :1] if self.decoded.options[column].mode == "raw" else part
+            yield from part[:, :1] if self.reader.decodes[column].mode == "raw" else part

@@ -11,22 +11,22 @@ import pyarrow as pa
 from pypaimon.multimodal.table import MultimodalTable
 
 from paimon_video.errors import ArgumentError
-from paimon_video.ingest.commit import commit_staged, latest_snapshot, lost_race
-from paimon_video.ingest.spread import Spread, shares
-from paimon_video.ingest.writer import create_table
-from paimon_video.lerobot_io import companions
-from paimon_video.lerobot_io.features import BOOKKEEPING, schema_of
-from paimon_video.lerobot_io.meta import Meta
+from paimon_video.lerobot import companions, metadata
+from paimon_video.lerobot.features import BOOKKEEPING, schema_of
+from paimon_video.lerobot.hints import select_features
+from paimon_video.lerobot.meta import Meta
+from paimon_video.loading.reader import RowReader
 from paimon_video.options import Decode
-from paimon_video.reader.columns import DecodedColumns
-from paimon_video.table import group
-from paimon_video.table.cells import NULL
+from paimon_video.storage.encoded import NULL
+from paimon_video.storage.paths import AllowedPaths
 from paimon_video.table.location import Location, Options, find_table, resolve
-from paimon_video.table.paths import AllowedPaths
 from paimon_video.table.query import Query, Source
-from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, select
+from paimon_video.table.selection import GROUP_KEY, ORDER_KEY
 from paimon_video.transcoding.encoder import Encoding, Loss
 from paimon_video.transcoding.job import Job
+from paimon_video.writing.commit import commit_staged, latest_snapshot, lost_race
+from paimon_video.writing.spread import Spread, shares
+from paimon_video.writing.writer import create_table
 
 _MOST_ROWS_A_SHARE = 20_000
 
@@ -73,9 +73,9 @@ def transcode(
     if find_table(catalog, name) is not None:
         raise ArgumentError(f"The table {name} exists. Drop it, or choose another location.")
     selected = {*(query.projection or query.columns)}
-    selected |= {*BOOKKEEPING} if group.is_group(query.table) else set()
+    selected |= {*BOOKKEEPING} if metadata.is_lerobot_table(query.table) else set()
     columns = [name for name in query.columns if name in selected]
-    selection = select(
+    selection = select_features(
         query, columns, group_key, order_key, decode, expand, allowed_paths, keys=True
     )
     decodes = {n: replace(d, size=d.size or size) for n, d in selection.decodes.items()}
@@ -87,25 +87,25 @@ def transcode(
             raise ArgumentError(
                 f"Only RGB is transcoded. Leave {column!r} out of decode= to copy it."
             )
-    decoded = DecodedColumns(replace(selection, decodes=decodes, depths={}), "split")
-    meta = _meta(decoded, encoding) if group.is_group(query.table) else None
-    schema = _schema(decoded, meta)
+    reader = RowReader(replace(selection, decodes=decodes, depths={}), "split")
+    meta = _meta(reader, encoding) if metadata.is_lerobot_table(query.table) else None
+    schema = _schema(reader, meta)
     settings = companions.options_for(catalog, name, meta) if meta else {}
     table = create_table(catalog, name, schema, list(decodes), settings)
-    sequences = decoded.index.sequences
+    sequences = reader.index.sequences
 
     def last_step() -> None:
         if latest_snapshot(table) is not None:
             raise lost_race(table)
         if meta is not None:
-            snapshot, rows = decoded.index.snapshot, sequences.row_count
+            snapshot, rows = reader.index.snapshot, sequences.row_count
             given = companions.read_receipts(
-                group.Group(query.table, snapshot), group.rows_of(snapshot)
+                metadata.Companions(query.table, snapshot), metadata.rows_of(snapshot)
             )
             companions.write_meta(table, meta, rows, [entry | {"rows": rows} for entry in given])
 
     try:
-        job = Job(decoded, table.raw_table, schema, encoding)
+        job = Job(reader, table.raw_table, schema, encoding)
         results = spread(job, shares(sequences.lengths.tolist(), _MOST_ROWS_A_SHARE), "Transcoding")
         commit_staged(table, [m for messages, _ in results for m in messages], last_step)
     except BaseException:
@@ -117,8 +117,8 @@ def transcode(
     return Transcoded(table, {column: loss.psnr for column, loss in losses.items()})
 
 
-def _schema(decoded: DecodedColumns, meta: Meta | None) -> pa.Schema:
-    index, query = decoded.index, decoded.index.selection.query
+def _schema(reader: RowReader, meta: Meta | None) -> pa.Schema:
+    index, query = reader.index, reader.index.selection.query
     described = schema_of(meta.info["features"]) if meta else pa.schema([])
     fields = {
         index.group_key: pa.field(index.group_key, index.sequences.keys.type),
@@ -127,7 +127,7 @@ def _schema(decoded: DecodedColumns, meta: Meta | None) -> pa.Schema:
     for name in index.selection.columns:
         fields.pop(name, None)
         fields[name] = query.schema.field(name)
-        if name in decoded.options:
+        if name in reader.decodes:
             is_feature = name in described.names
             fields[name] = (
                 described.field(name) if is_feature else pa.field(name, pa.large_binary())
@@ -135,15 +135,15 @@ def _schema(decoded: DecodedColumns, meta: Meta | None) -> pa.Schema:
     return pa.schema(fields.values())
 
 
-def _meta(decoded: DecodedColumns, encoding: Encoding) -> Meta:
+def _meta(reader: RowReader, encoding: Encoding) -> Meta:
     """Return LeRobot's metadata for the copy."""
-    index = decoded.index
-    meta = companions.read_meta(group.Group(index.selection.query.table, index.snapshot))
+    index = reader.index
+    meta = companions.read_meta(metadata.Companions(index.selection.query.table, index.snapshot))
     known = copy.deepcopy(meta.info["features"])
     features: dict[str, Any] = {n: f for n, f in known.items() if n in index.selection.columns}
-    for name in features.keys() & decoded.options:
-        (channels, height, width), _ = decoded.picture_type(name, NULL)
-        channels = 1 if decoded.options[name].mode == "raw" else channels
+    for name in features.keys() & reader.decodes:
+        (channels, height, width), _ = reader.picture_type(name, NULL)
+        channels = 1 if reader.decodes[name].mode == "raw" else channels
         codec, layout = encoding.format_of((channels, height, width))
         found = {"height": height, "width": width, "codec": codec, "pix_fmt": layout}
         found |= {"g": encoding.gop, "crf": encoding.crf}

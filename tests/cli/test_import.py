@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import paimon_video as pv
-from paimon_video.ingest.labels import read_labels
+from paimon_video.writing.labels import read_labels
 from tests.support import clips, robots
 from tests.support.truth import assert_frames
 

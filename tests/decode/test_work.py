@@ -8,16 +8,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paimon_video.datasets.windows import source_of
 from tests.support import awkward, clips, tables
 from tests.support.truth import assert_frames
 
 
-def engine_of(dataset):
-    return dataset._recipe.decoded.engine.get()
+def worker_of(dataset):
+    return source_of(dataset).reader.worker()
 
 
 def decoded(dataset):
-    return engine_of(dataset).totals()["frames_decoded"]
+    return worker_of(dataset).totals()["frames_decoded"]
 
 
 @pytest.fixture(scope="module")
@@ -78,5 +79,5 @@ def test_pool_is_bounded_in_bytes_and_open_files(tmp_path):
     before = len(os.listdir("/proc/self/fd"))
     for episode in range(12):
         assert_frames(dataset[episode * 40 + 30]["video"], path, [30])
-        assert 0 < engine_of(dataset).pool.bytes <= 2 << 20
+        assert 0 < worker_of(dataset).pool.idle_bytes <= 2 << 20
     assert len(os.listdir("/proc/self/fd")) <= before + 3

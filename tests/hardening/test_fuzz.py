@@ -9,13 +9,13 @@ import random
 import pytest
 
 import paimon_video as pv
-from paimon_video.decode.engine import damage_in
+from paimon_video.decode.video_decoder import damage_in
 from paimon_video.decode.videos import Video
-from paimon_video.ingest.labels import read_labels
-from paimon_video.ingest.list_parser import read_list
-from paimon_video.lerobot_io.layout import read_dataset
+from paimon_video.lerobot.layout import read_dataset
 from paimon_video.media.index import build_table
 from paimon_video.media.source import ByteSource
+from paimon_video.writing.labels import read_labels
+from paimon_video.writing.list_parser import read_list
 from tests.support import clips, robots, tables
 from tests.support.children import in_a_child
 from tests.support.truth import assert_frames

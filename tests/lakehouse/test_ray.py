@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import paimon_video as pv
-from paimon_video.ingest import writer
 from paimon_video.integrations.ray import read_windows
+from paimon_video.writing import writer
 from tests.support import clips, tables
 from tests.support.needs import need
 from tests.support.programs import example
@@ -81,7 +81,7 @@ def test_an_import_survives_a_killed_worker(table, tmp_path, monkeypatch):
     marker = str(tmp_path / "killed")
 
     def stage_then_die_once(*arguments):
-        from paimon_video.ingest.writer import _stage
+        from paimon_video.writing.writer import _stage
 
         messages = _stage(*arguments)
         if not os.path.exists(marker):

@@ -10,8 +10,8 @@ from pyarrow import fs
 from torch.utils.data import DataLoader
 
 import paimon_video as pv
-from paimon_video.ingest import lock
-from paimon_video.table import files
+from paimon_video.storage import files
+from paimon_video.writing import lock
 from tests.support import clips, rest, robots, s3, tables
 from tests.support.needs import need
 from tests.support.truth import assert_frames, plain_decode

@@ -10,11 +10,12 @@ from typing import Any
 import xxhash
 from lerobot.utils import constants
 
-from paimon_video.cache.store import FrameCache
+from paimon_video.decode.cache.store import FrameCache
 from paimon_video.errors import ArgumentError, DataError, NotFoundError
-from paimon_video.lerobot_io.companions import read_meta
-from paimon_video.table.group import Group
-from paimon_video.table.location import is_table_path, open_table, storage_errors
+from paimon_video.lerobot.companions import read_meta
+from paimon_video.lerobot.metadata import Companions
+from paimon_video.storage.errors import storage_errors
+from paimon_video.table.location import is_table_path, open_table
 from paimon_video.table.query import Query
 from paimon_video.table.snapshot import snapshot_of
 
@@ -62,7 +63,7 @@ def localize_root(
     query = Query.of(table.scan(tag_name=revision or None))
     if (snapshot := snapshot_of(query.table)) is None:
         raise DataError(f"The table {query.name} is empty. Run its import again.")
-    meta = read_meta(Group.needed_for("LeRobot", query, snapshot))
+    meta = read_meta(Companions.needed_for("LeRobot", query, snapshot))
     pin = {"tag_name": revision} if revision else {"snapshot_id": snapshot.id}
     home = constants.HF_LEROBOT_HOME / "paimon-video-v1"
     with storage_errors(f"Cannot write to {home}"):

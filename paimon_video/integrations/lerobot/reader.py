@@ -15,13 +15,14 @@ from lerobot.datasets.feature_utils import check_delta_timestamps, get_delta_ind
 from lerobot.datasets.utils import resolve_episode_indices
 
 from paimon_video import checks
-from paimon_video.batch import Batch
-from paimon_video.dataset import ContiguousWindowDataset
+from paimon_video.datasets.windows import ContiguousWindowDataset, checked_index, source_of
 from paimon_video.errors import DataError, report
 from paimon_video.integrations.lerobot.localize import StorageOptions, cache_of, pinned_query
+from paimon_video.loading.buffers import Recycler
+from paimon_video.loading.read import read_samples
 from paimon_video.options import Decode
-from paimon_video.process import ProcessLocal
-from paimon_video.reader.memory import Recycler
+from paimon_video.runtime.local import ProcessLocal
+from paimon_video.sampling.draws import Keys
 
 _KEYS = "episode_index", "frame_index"
 
@@ -68,12 +69,12 @@ class PaimonReader(BaseDatasetReader):  # type: ignore[misc]
             decode={name: Decode(mode="raw") for name in as_stored},
             cache=cache_of(storage_options),
         )
-        self._allocate = ProcessLocal(partial(Recycler, spares=2 * len(self._cameras)))
+        self._allocate = ProcessLocal(partial(_recyclers, self._cameras))
         self._spans = self._check_episodes(meta)
 
     def _check_episodes(self, meta: Any) -> dict[int, range]:
         """Leave out the episodes that were deleted from the table, and refuse those cut into."""
-        index = self._windows._recipe.decoded.index
+        index = source_of(self._windows).reader.index
         ends = meta.episodes.with_format("arrow")[:].to_pydict()
         listed = map(range, ends["dataset_from_index"], ends["dataset_to_index"])
         spans = dict(zip(ends["episode_index"], listed, strict=True))
@@ -109,9 +110,9 @@ class PaimonReader(BaseDatasetReader):  # type: ignore[misc]
     def get_items(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         if not len(indices):
             return []
-        recipe = self._windows._recipe
-        numbers = np.array([self._windows._checked(index) for index in indices])
-        batch = Batch(recipe, numbers, 0, 0, self._allocate.get()).read()
+        source, count = source_of(self._windows), len(self._windows)
+        keys = Keys(np.array([checked_index(index, count) for index in indices]))
+        batch = read_samples(source, keys, stacked=True, allocate=self._allocate.get())
         self._add_keys(batch)
         fields = {name: self._field(name, batch[name]) for name in self._dtypes}
         fields |= {f"{name}_is_pad": batch[f"{name}_is_pad"] for name in self._offsets}
@@ -153,6 +154,10 @@ class PaimonReader(BaseDatasetReader):  # type: ignore[misc]
         elif values.dtype != torch.bool:
             values = values.float() if values.is_floating_point() else values.long()
         return values if has_time else values[:, 0]
+
+
+def _recyclers(cameras: list[str]) -> dict[str, Recycler]:
+    return {name: Recycler(spares=2) for name in cameras}
 
 
 def _language(rows: list[dict[str, Any]] | None) -> Any:

@@ -1,0 +1,194 @@
+"""Frames by episode and number: single look-ups, and many videos in lockstep."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from paimon_video import checks
+from paimon_video.arrays import Int64s
+from paimon_video.decode.cache.store import FrameCache
+from paimon_video.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
+from paimon_video.lerobot.hints import select_features
+from paimon_video.loading.pipeline import Order, Pipeline, Settings, settings_for
+from paimon_video.loading.read import read_rows, without_time
+from paimon_video.loading.reader import DECODER_MEMORY, MAX_OPEN_FILES, RowReader
+from paimon_video.loading.routing import Lockstep
+from paimon_video.loading.source import SampleFormat
+from paimon_video.sampling.samples import Rows
+from paimon_video.storage.paths import AllowedPaths
+from paimon_video.table.location import Options
+from paimon_video.table.query import Query, Source
+from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, DecodeArgument
+
+_STEPS_AT_ONCE = 256
+_FRAMES_WORTH_HELPERS = 20_000  # Each stream starts its own.
+
+logger = logging.getLogger("paimon_video")
+
+Columns = str | Iterable[str] | None
+
+
+class FrameReader:
+    """Looks up frames in one snapshot of a table. Threads may share it, and it pickles.
+
+    The arguments mean what they do for `ContiguousWindowDataset`. Gaps in an episode are allowed.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        group_key: str = GROUP_KEY,
+        order_key: str = ORDER_KEY,
+        decode: DecodeArgument = None,
+        expand: str | None = None,
+        cache: FrameCache | None = None,
+        on_error: Literal["raise", "mask"] = "raise",
+        columns: Columns = None,
+        allowed_paths: AllowedPaths = None,
+        options: Options = None,
+        decoder_memory: int = DECODER_MEMORY,
+        max_open_files: int = MAX_OPEN_FILES,
+    ) -> None:
+        query = Query.of(source, options)
+        selection = select_features(
+            query, columns, group_key, order_key, decode, expand, allowed_paths
+        )
+        self._reader = RowReader(
+            selection, "split", on_error, cache, decoder_memory, max_open_files
+        )
+        self._index = self._reader.index
+        self.columns, self.snapshot_id = selection.columns, self._index.snapshot_id
+        self._runs: dict[Any, slice] = {}  # The unbroken sequences of each episode.
+        for number, key in enumerate(self._index.sequences.keys.to_pylist()):
+            self._runs[key] = slice(self._runs.get(key, slice(number, 0)).start, number + 1)
+
+    @property
+    def episodes(self) -> list[Any]:
+        """The values of `group_key`, sorted."""
+        return list(self._runs)
+
+    def frames(self, episode: Any) -> Int64s:
+        """Return the episode's values of `order_key`, sorted."""
+        firsts, lengths, _ = self._sequences(episode)
+        return np.concatenate([np.arange(a, a + n) for a, n in zip(firsts, lengths, strict=True)])
+
+    def read(self, episode: Any, frames: Iterable[int], columns: Columns = None) -> dict[str, Any]:
+        """Return `{column: [len(frames), ...]}`. `frames` may be in any order, and may repeat."""
+        numbers = [checks.as_integer(frame) for frame in checks.items(frames, "frames")]
+        if None in numbers:
+            raise ArgumentTypeError(f"frames must be a list of integers, not {frames!r}.")
+        if not numbers:
+            some = self.read(episode, self._sequences(episode)[0][:1], columns)
+            return {name: values[:0] for name, values in some.items()}
+        positions = self._positions(
+            episode, np.array(numbers).clip(-(2**62), 2**62).astype(np.int64)
+        )
+        return read_rows(self._reader, self._chosen(columns), positions)
+
+    def stream(
+        self,
+        episodes: Iterable[Any] | None = None,
+        columns: Columns = None,
+        *,
+        start: int = 0,
+        stop: int | None = None,
+        step: int = 1,
+        threads: int | None = None,
+        processes: bool | None = None,
+    ) -> Iterator[dict[str, Any]]:
+        """Yield `{column: [len(episodes), ...]}` for each time step.
+
+        Time steps are the values of `order_key` in `range(start, stop, step)`.
+        Only the span that all the episodes share is read, so the shortest one ends the stream.
+        `threads` and `processes` mean what they do for `WindowLoader`.
+        """
+        chosen = self.episodes if episodes is None else checks.items(episodes, "episodes")
+        if not chosen:
+            raise ArgumentError("episodes is empty, so there is nothing to stream.")
+        times = self._shared_times(chosen, start, stop, step)
+        for episode in chosen:  # A gap is reported now, not an hour into the stream.
+            if len(self._sequences(episode)[0]) > 1:
+                self._positions(episode, np.array(times))
+        names = self._chosen(columns)
+        decoded = [name for name in names if name in self._reader.decodes]
+        is_long = len(times) * len(chosen) * len(decoded) >= _FRAMES_WORTH_HELPERS
+        settings = settings_for(self._reader, is_long, threads, processes, "threads")
+        order = Order(
+            batches=self._lockstep(chosen, times),
+            batch_size=len(chosen),
+            rows=lambda positions, seed, epoch: Rows.single(positions, names),
+            router=Lockstep(decoded, len(chosen)),
+        )
+        return self._stream(order, settings)
+
+    def _stream(self, order: Order, settings: Settings) -> Iterator[dict[str, Any]]:
+        # No limit on memory: every stream must keep its decoder.
+        pipeline = Pipeline(self._reader, SampleFormat(), settings, sys.maxsize)
+        with contextlib.closing(pipeline.batches(order)) as batches:
+            for _, batch in batches:
+                yield without_time(batch)
+
+    def _lockstep(self, episodes: list[Any], times: range) -> Iterator[Int64s]:
+        """Yield the episodes' positions at each time."""
+        for first in range(0, len(times), _STEPS_AT_ONCE):
+            part = np.array(times[first : first + _STEPS_AT_ONCE])
+            yield from np.stack([self._positions(episode, part) for episode in episodes], axis=1)
+
+    def _shared_times(self, episodes: list[Any], start: int, stop: int | None, step: int) -> range:
+        start, step = checks.integer(start, "start", -(2**62)), checks.integer(step, "step")
+        spans = [self._sequences(episode) for episode in episodes]
+        first = max(int(firsts[0]) for firsts, _, _ in spans)
+        ends = [int(firsts[-1] + lengths[-1]) for firsts, lengths, _ in spans]
+        wanted_end = max(ends) if stop is None else checks.integer(stop, "stop", start)
+        start += max(0, -((start - first) // step)) * step
+        times = range(start, min(*ends, wanted_end), step)
+        if not times and stop != start:
+            raise OutOfRangeError(
+                f"There is nothing to stream from {self._index.name}: {self._index.order_key} "
+                f"runs from {first} to {min(ends) - 1} in all of these episodes."
+            )
+        if min(ends) < min(max(ends), wanted_end):
+            logger.warning(
+                "The stream ends with the shortest episode, %r, after %s %d; others go on to %d.",
+                *(
+                    episodes[ends.index(min(ends))],
+                    self._index.order_key,
+                    min(ends) - 1,
+                    max(ends) - 1,
+                ),
+            )
+        return times
+
+    def _chosen(self, columns: Columns) -> list[str]:
+        names = self.columns if columns is None else columns
+        return checks.column_list(names, self.columns, "columns", "the reader's columns")
+
+    def _sequences(self, episode: Any) -> tuple[Int64s, Int64s, Int64s]:
+        key = episode.tolist() if isinstance(episode, torch.Tensor) else episode
+        try:
+            runs = self._runs[key]
+        except (KeyError, TypeError):
+            index = self._index
+            raise OutOfRangeError(f"{index.name} has no {index.group_key} {key!r}.") from None
+        sequences = self._index.sequences
+        return sequences.first_orders[runs], sequences.lengths[runs], sequences.starts[runs]
+
+    def _positions(self, episode: Any, frames: Int64s) -> Int64s:
+        firsts, lengths, starts = self._sequences(episode)
+        run = np.searchsorted(firsts, frames, side="right") - 1
+        steps = frames - firsts[run]
+        if (missing := (run < 0) | (steps >= lengths[run])).any():
+            index = self._index
+            raise OutOfRangeError(
+                f"{index.group_key} {episode!r} of {index.name} has no {index.order_key} "
+                f"{frames[missing][0]}. It runs from {firsts[0]} to {firsts[-1] + lengths[-1] - 1}"
+                f"{', with gaps' if len(firsts) > 1 else ''}."
+            )
+        positions: Int64s = starts[run] + steps
+        return positions

@@ -1,0 +1,136 @@
+"""The loader."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from paimon_video.datasets.windows import ContiguousWindowDataset, source_of
+from paimon_video.loading import budget
+from paimon_video.loading.device import checked_device, map_tensors
+from paimon_video.loading.pipeline import Order, Pipeline, Settings, settings_for
+from paimon_video.loading.schedule import Schedule
+from paimon_video.loading.source import SampleSource
+from paimon_video.loading.stats import Stats
+from paimon_video.runtime.local import ProcessLocal
+from paimon_video.sampling.order import Shuffle
+
+_FRAMES_WORTH_HELPERS = 2000  # In an epoch. Helpers start once, and serve all epochs.
+
+
+class _Running(NamedTuple):
+    """What a loader has in each process that uses it."""
+
+    pipeline: Pipeline
+    stats: Stats
+
+    @classmethod
+    def of(cls, source: SampleSource, settings: Settings, memory: int, pins: bool) -> "_Running":
+        pipeline = Pipeline(source.reader, source.format, settings, memory, pins)
+        return cls(pipeline, Stats(pipeline.totals()))
+
+
+class WindowLoader:
+    """Yields dicts of `[B, T, ...]` tensors, which are filled ahead of the training loop.
+
+    Each pass over it is the next epoch.
+
+    Args:
+        dataset: the windows to read.
+        batch_size: samples in a batch, on each rank.
+        shuffle: False, True (uniform), or "local", which decodes each frame about once.
+        seed: with the epoch, decides the order and what `Augment` draws.
+        drop_last: leave out what does not fill a batch on every rank.
+        threads: how many cores decode. By default, this rank's share of them.
+        memory: resident bytes for batches, held frames and decoders, in all processes together.
+        rank: this process's number, by default from torch.distributed.
+        world_size: the number of ranks, likewise.
+        device: where batches arrive; on CUDA, through pinned memory.
+        processes: True decodes in helper processes and False in threads. None chooses the faster.
+            The batches are the same either way.
+        transforms: where `column_transforms` and `adapter` run: in "threads" of this process, or
+            in the helper "processes". There torch, NumPy and `random` are seeded for each sample
+            from (seed, epoch, index), so random functions give the same results in every run.
+    """
+
+    def __init__(
+        self,
+        dataset: ContiguousWindowDataset,
+        batch_size: int,
+        *,
+        shuffle: Shuffle = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        threads: int | None = None,
+        memory: int = budget.MEMORY,
+        rank: int | None = None,
+        world_size: int | None = None,
+        device: torch.device | str | int | None = None,
+        processes: bool | None = None,
+        transforms: Literal["threads", "processes"] = "threads",
+    ) -> None:
+        source = source_of(dataset)
+        self._schedule = schedule = Schedule(
+            source, batch_size, shuffle, seed, drop_last, memory, rank, world_size
+        )
+        self.dataset, self.batch_size = dataset, schedule.batch_size
+        self._device = checked_device(device)
+        self._pins = self._device is not None and self._device.type == "cuda"
+        per_sample = sum(len(source.samples.offsets[name]) for name in source.reader.decodes)
+        is_long = len(schedule) * self.batch_size * per_sample >= _FRAMES_WORTH_HELPERS
+        self._settings = settings_for(source.reader, is_long, threads, processes, transforms)
+        self._running = ProcessLocal(
+            partial(_Running.of, source, self._settings, schedule.memory, self._pins)
+        )
+
+    def __len__(self) -> int:
+        """The number of batches in a whole epoch, the same on every rank."""
+        return len(self._schedule)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. A state just loaded for that epoch still holds."""
+        self._schedule.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return plain JSON from which any rank goes on after the batches yielded so far."""
+        return self._schedule.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next pass yield what `state` had left of its epoch."""
+        self._schedule.load_state_dict(state)
+
+    def stats(self, *, reset: bool = False) -> dict[str, float]:
+        """Return totals since the loader was built, or since the last `reset`."""
+        pipeline, stats = self._running.get()
+        report = stats.report(totals := pipeline.totals(), pipeline.decoders_open())
+        if reset:
+            stats.reset(totals)
+        return report
+
+    def __iter__(self) -> Iterator[Any]:
+        (pipeline, stats), asked_at = self._running.get(), time.perf_counter()
+        stats.resume(asked_at)
+        current = self._schedule.begin()
+        order = Order(
+            current.batches(),
+            self.batch_size,
+            self._schedule.source.samples.rows,
+            self._schedule.router(current, self._settings.cores),
+            current.seed_and_epoch,
+        )
+        with contextlib.closing(pipeline.batches(order)) as batches:
+            for samples, batch in batches:
+                if self._device is not None:
+                    batch = map_tensors(batch, self._to_device)
+                current.count_consumed()
+                stats.count_batch(samples, asked_at)
+                yield batch
+                del batch
+                asked_at = time.perf_counter()
+        current.finish()
+
+    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self._device, non_blocking=self._pins)

@@ -1,0 +1,57 @@
+"""How a dataset shows itself in a notebook."""
+
+import base64
+import html
+import io
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from paimon_video.errors import PaimonVideoError
+from paimon_video.loading.read import read_rows
+from paimon_video.loading.reader import RowReader
+from paimon_video.loading.source import SampleSource
+
+_THUMBNAILS, _SIDE, _CAMERAS = 5, 128, 4
+
+
+def to_image(picture: NDArray[Any], white: float | None = None) -> Image.Image:
+    """Take `[C, H, W]`. Depth and other wide values run from black at 0 to `white`."""
+    picture = picture[:3] if len(picture) >= 3 else picture[:1]
+    if picture.dtype != np.uint8:
+        values = np.nan_to_num(picture.astype(float), posinf=0, neginf=0)
+        picture = (values * 255 / (white or values.max() or 1)).clip(0, 255).astype(np.uint8)
+    return Image.fromarray(np.repeat(picture, 3 // len(picture), 0).transpose(1, 2, 0))
+
+
+def summary(source: SampleSource) -> str:
+    reader, windows, index = source.reader, source.samples, source.reader.index
+    heading = (
+        f"{len(windows):,} windows from {len(index.sequences.keys.unique()):,} episodes of "
+        f"{index.name}, at snapshot {index.snapshot_id}"
+    )
+    shown = windows.rows(np.unique(np.linspace(0, len(windows) - 1, _THUMBNAILS).astype(int)), 0, 0)
+    cameras, rows = list(reader.decodes)[:_CAMERAS], []
+    for name, offsets in windows.offsets.items():
+        cell = html.escape(str(index.schema.field(name).type))
+        if name in cameras:
+            positions = shown.columns[name].positions[:, :1]
+            cell = " ".join(_thumbnail(reader, name, position) for position in positions)
+        rows.append(
+            f"<tr><th>{html.escape(name)}</th><td>× {len(offsets)}</td><td>{cell}</td></tr>"
+        )
+    return f"<p><b>{html.escape(heading)}</b></p><table>{''.join(rows)}</table>"
+
+
+def _thumbnail(reader: RowReader, column: str, position: NDArray[np.int64]) -> str:
+    where = html.escape(reader.index.describe(column, position.item()))
+    try:
+        image = to_image(read_rows(reader, [column], position)[column][0].cpu().numpy())
+    except PaimonVideoError as error:
+        return f'<span title="{html.escape(str(error))}">unreadable</span>'
+    image.thumbnail((_SIDE, _SIDE))
+    image.save(data := io.BytesIO(), "PNG")
+    source = f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
+    return f'<img style="display:inline" title="{where}" src="{source}">'

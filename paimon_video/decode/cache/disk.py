@@ -1,0 +1,174 @@
+"""One dataset's use of a FrameCache, in one process."""
+
+import contextlib
+import functools
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import av
+import PIL
+import xxhash
+
+from paimon_video.decode.cache import packet_file
+from paimon_video.decode.cache.frame_file import LAYOUT, FrameFile, to_record
+from paimon_video.decode.cache.store import FrameCache, Store
+from paimon_video.decode.convert import Yuv
+from paimon_video.decode.planes import Planes
+from paimon_video.media.packets import PacketTable
+from paimon_video.options import Decode
+from paimon_video.storage.encoded import Encoded, VideoCells
+from paimon_video.storage.files import Files
+
+_NAMES_REMEMBERED = 4096
+_SHARE_FOR_FRAMES = 0.99  # The rest is for packet tables, which save far more time a byte.
+_SHARE_FREED_AT_ONCE = 0.05
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 120.0
+
+logger = logging.getLogger("paimon_video")
+
+
+def _digest(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+def _frames_name(where: Encoded, options: Decode) -> str:
+    backend = "torchcodec" if options.backend == "torchcodec" else "pyav"
+    return _digest(*where.key, backend, options.size, options.mode, LAYOUT) + ".frames"
+
+
+def _packets_name(where: Encoded) -> str:
+    return _digest(*where.key) + ".packets"
+
+
+class CachedColumn:
+    """The files of one decoded column."""
+
+    def __init__(self, disk: "DiskCache", cells: VideoCells, options: Decode) -> None:
+        self.disk, self.cells, self.options = disk, cells, options
+        self._name_and_identity = functools.lru_cache(_NAMES_REMEMBERED)(self._look_up)
+
+    def _look_up(self, where: Encoded) -> tuple[str, int]:
+        name = _frames_name(where, self.options)
+        return name, self.disk.identity(name, where)
+
+    def file(self, where: Encoded) -> FrameFile:
+        return FrameFile(self.disk.store, *self._name_and_identity(where))
+
+    def shown(self, where: Encoded, frames: range) -> set[int]:
+        """Return those of a video's `frames` that some row shows."""
+        return {
+            frame
+            for run in self._runs.get(where, ())
+            for frame in range(max(run.start, frames.start), min(run.stop, frames.stop))
+        }
+
+    @functools.cached_property
+    def _runs(self) -> dict[Encoded, list[range]]:
+        return self.cells.runs_by_video()
+
+
+class DiskCache:
+    """A full cache takes no more of this dataset's frames, and drops none of them.
+
+    Under a shuffle every frame is as likely as any other, so replacing one gains nothing. Files of
+    other datasets make room, unless they have been used since this one last looked for room.
+    """
+
+    def __init__(self, cache: FrameCache, files: Files, built_ns: int) -> None:
+        self.store = Store(cache)
+        self._files = files
+        self._columns: dict[str, CachedColumn] = {}
+        self._idle_since_ns = built_ns
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self._lock = threading.Lock()
+        self._own_names: set[str] = set()
+        self._full_until = 0.0
+        self._has_warned = self._has_dropped = False
+
+    def column(self, name: str, cells: VideoCells, options: Decode) -> CachedColumn:
+        """Return a column's files, which from now on count as this dataset's."""
+        with self._lock:
+            if name not in self._columns:
+                self._columns = {**self._columns, name: CachedColumn(self, cells, options)}
+                self._own_names = set()
+            return self._columns[name]
+
+    @property
+    def is_full(self) -> bool:
+        return time.monotonic() < self._full_until
+
+    def identity(self, name: str, where: Encoded) -> int:
+        """Changes when the file is rewritten, or when another FFmpeg may give other pixels."""
+        version = self._files.version(where.uri) if where.uri else None
+        parts = name, version, av.__version__, av.library_versions, PIL.__version__
+        return int(_digest(*parts)[:16], 16)
+
+    def packet_table(self, where: Encoded, build: Callable[[], PacketTable]) -> PacketTable:
+        """Return the remembered packet table, or `build` and remember it."""
+        name = _packets_name(where)
+        identity, path = self.identity(name, where), self.store.root / name
+        with contextlib.suppress(OSError):
+            if (table := packet_file.from_bytes(path.read_bytes(), identity)) is not None:
+                os.utime(path)
+                return table
+        table = build()
+        data, limit = packet_file.to_bytes(table, identity), self.store.max_bytes
+        self._write(lambda: self.store.create(name, data, limit), len(data), limit)
+        return table
+
+    def put(self, file: FrameFile, frame: int, picture: Planes | Yuv, frame_count: int) -> None:
+        if self.is_full:
+            return
+        limit, record = int(self.store.max_bytes * _SHARE_FOR_FRAMES), to_record(picture)
+        size = len(record) + 8 * (frame_count + 2)
+        if not self._write(lambda: file.put(frame, record, frame_count, limit), size, limit):
+            with self._lock:
+                if (now := time.monotonic()) >= self._full_until:
+                    self._full_until, self._idle_since_ns = (
+                        now + self._retry_seconds,
+                        time.time_ns(),
+                    )
+                    self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+
+    def _write(self, attempt: Callable[[], bool], size: int, limit: int) -> bool:
+        try:
+            if attempt():
+                return True
+            goal = limit - max(size, int(limit * _SHARE_FREED_AT_ONCE))
+            if self.store.evict(goal, self._names(), self._idle_since_ns) > goal:
+                self._drop_files_of_other_frames()
+            return attempt()
+        except FileNotFoundError:  # Evicted or deleted meanwhile; the next miss makes it anew.
+            return True
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning("Cannot write to the frame cache, so decoding goes on: %s", error)
+            return False
+
+    def _drop_files_of_other_frames(self) -> None:
+        """Once, remove files of our videos that mostly hold frames for another filter."""
+        if self._has_dropped:
+            return
+        self._has_dropped, everything = True, range(sys.maxsize)
+        for column in self._columns.values():
+            for where in column.cells.videos:
+                if not (self.store.root / _frames_name(where, column.options)).exists():
+                    continue
+                with column.file(where) as file:
+                    listed = file.listed(everything)
+                if 2 * len(listed & column.shown(where, everything)) < len(listed):
+                    self.store.remove(file.name)
+
+    def _names(self) -> set[str]:
+        self._own_names = self._own_names or {
+            name
+            for column in self._columns.values()
+            for where in column.cells.videos
+            for name in (_frames_name(where, column.options), _packets_name(where))
+        }
+        return self._own_names

@@ -1,0 +1,39 @@
+"""Estimates of resident memory, fitted to what FFmpeg's decoders were measured to take."""
+
+import functools
+import re
+
+from paimon_video.media.codec import CodecSetup
+from paimon_video.options import Decode
+
+_CONTEXT_BYTES = 512 << 10
+_USUAL_PICTURES = 8
+_MOTION_DATA = 1.2  # Vectors and tables beside each picture.
+
+
+def decoder_bytes(setup: CodecSetup, pictures: int | None = None) -> int:
+    """Estimate a decoder that has `pictures` buffers, by default as many as most streams need."""
+    picture = (setup.width + 64) * (setup.height + 32) * _bytes_a_pixel(setup.pixel_format)
+    if pictures is None:
+        return _CONTEXT_BYTES + int(_USUAL_PICTURES * picture)
+    return _CONTEXT_BYTES + int((pictures + 1) * picture * _MOTION_DATA)
+
+
+def picture_bytes(setup: CodecSetup, options: Decode) -> int:
+    """Estimate one converted picture."""
+    height, width = options.output_size(max(setup.height, 1), max(setup.width, 1))
+    layout = setup.pixel_format or ""
+    if options.mode == "raw":
+        return height * width * (1 if layout.startswith("gray") else 3) * _bytes_a_sample(layout)
+    return height * width * (1 if options.mode == "gray" else 3)
+
+
+@functools.cache
+def _bytes_a_pixel(layout: str | None) -> float:
+    layout = layout or "yuv420p"
+    samples = {"420": 1.5, "nv12": 1.5, "422": 2, "gray": 1}
+    return next((n for name, n in samples.items() if name in layout), 3) * _bytes_a_sample(layout)
+
+
+def _bytes_a_sample(layout: str) -> int:
+    return 2 if re.search("[lb]e$", layout) else 1  # Only wider samples have a byte order.

@@ -1,0 +1,34 @@
+"""The one interface through which pictures are asked for.
+
+`VideoDecoder` implements it. The disk cache and the local shuffle's held frames wrap it.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from paimon_video.decode.convert import Yuv
+from paimon_video.decode.planes import Planes
+from paimon_video.errors import DecodeError
+from paimon_video.media.source import ByteSource
+from paimon_video.options import Decode
+from paimon_video.storage.encoded import Encoded
+
+Outcome = Planes | Yuv | DecodeError
+
+
+class Request(NamedTuple):
+    """Some frames of one video, and what the caller knows about its next request for it."""
+
+    video: Encoded
+    frames: Sequence[int]  # Sorted, and each only once.
+    options: Decode
+    follows: bool | None = None  # Whether the next goes on where this one ends; None if unknown.
+    overlap: int = 0  # The next wants the last frames of this one again, this many.
+    uses: Sequence[int] = ()  # For each frame, how many slots of a batch it fills.
+    source: ByteSource | None = None  # The caller's own view of the video, which has read ahead.
+    takes_yuv: bool = False  # Whether a picture may come as `Yuv`, not yet converted.
+
+
+class Frames(Protocol):
+    def pictures(self, request: Request) -> Iterator[tuple[int, Outcome]]:
+        """Yield each frame once, in any order, with its picture or why there is none."""

@@ -1,0 +1,229 @@
+"""Frames of one video to pictures, decoding as few packets as the request allows."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from paimon_video.decode.backend import Backend, backend_of
+from paimon_video.decode.convert import to_picture
+from paimon_video.decode.counts import Counts
+from paimon_video.decode.cursor import DamageError, FalseStartError
+from paimon_video.decode.frames import Outcome, Request
+from paimon_video.decode.images import IMAGES, ImageDecoder
+from paimon_video.decode.pool import DecoderPool
+from paimon_video.decode.pyav import PyAvDecoder
+from paimon_video.decode.videos import Video, Videos
+from paimon_video.errors import DecodeError
+from paimon_video.media.fetch import read_packets
+from paimon_video.media.packets import PacketTable
+from paimon_video.media.source import ByteSource
+from paimon_video.options import Decode
+from paimon_video.runtime.threads import stop_if_asked
+
+if TYPE_CHECKING:
+    from paimon_video.decode.cuda import FallbackWatch
+
+_WORTH_PARKING = 12  # Packets that a fresh start would have to decode again.
+
+_PYAV, _IMAGES = Backend(PyAvDecoder), Backend(ImageDecoder)
+
+
+def runs(table: PacketTable, frames: Sequence[int]) -> list[list[int]]:
+    """Split sorted frames where a new start is cheaper than decoding on."""
+    result: list[list[int]] = []
+    stop = -1
+    for frame in frames:
+        if table.start_of(frame)[0] > stop:
+            result.append([])
+        result[-1].append(frame)
+        stop = max(stop, table.stop_of(frame))
+    return result
+
+
+class VideoDecoder:
+    """Decodes for any number of threads, through one pool of decoders."""
+
+    def __init__(self, videos: Videos, pool: DecoderPool, counts: Counts) -> None:
+        self._videos, self._pool, self._counts = videos, pool, counts
+
+    def pictures(self, request: Request) -> Iterator[tuple[int, Outcome]]:
+        left = set(request.frames)
+        try:
+            video = self._videos.open(request.video)
+            orientation = video.table.packets.orientation
+            for frame, raw in self._raw_frames(video, request):
+                left.remove(frame)
+                if not isinstance(raw, DecodeError):
+                    try:
+                        raw = to_picture(raw, orientation, request.options, request.takes_yuv)
+                    except DecodeError as error:
+                        raw = error
+                yield frame, raw
+        except DecodeError as error:
+            for frame in sorted(left):
+                yield frame, error
+
+    def _raw_frames(self, video: Video, request: Request) -> Iterator[tuple[int, Any]]:
+        options, backend = request.options, _backend_for(video, request.options)
+        failed = _known_failures(video.table, request.frames)
+        has_pyav_behind = backend not in (_PYAV, _IMAGES) and not options.on_gpu
+        if has_pyav_behind:
+            failed |= self._check(video, [n for n in request.frames if n not in failed], request)
+        elif options.on_gpu:
+            self._fallbacks.check(video.source, video.table.packets.setup, options.device)
+        yield from failed.items()
+        sound = [frame for frame in request.frames if frame not in failed]
+        source = request.source or video.source
+        reading = _Reading(video, backend, request.follows, request.overlap, source)
+        for frame, raw in _decode(reading, sound, self._pool, self._counts):
+            if has_pyav_behind and isinstance(raw, DecodeError):
+                # The system's FFmpeg may be old: 5.1 loses frames just after an open-GOP start.
+                yield from _decode(_with_pyav(video, None), [frame], self._pool, self._counts)
+            else:
+                yield frame, raw
+
+    def _check(self, video: Video, frames: list[int], request: Request) -> dict[int, DecodeError]:
+        """Have PyAV look for damage, which torchcodec conceals without a word."""
+        if not video.checked:
+            video.checked = bytearray(len(video.table))
+        unchecked = [frame for frame in frames if not video.checked[frame]]
+        reading, failed = _with_pyav(video, request.follows), {}
+        for frame, raw in _decode(reading, unchecked, self._pool, self._counts):
+            if isinstance(raw, DecodeError):
+                failed[frame] = raw
+            else:
+                video.checked[frame] = True
+        return failed
+
+    @functools.cached_property
+    def _fallbacks(self) -> "FallbackWatch":
+        from paimon_video.decode.cuda import FallbackWatch  # Loads torch.
+
+        return FallbackWatch()
+
+
+def damage_in(video: Video, frames: Sequence[int]) -> Iterator[tuple[int, DecodeError]]:
+    """Decode the sorted `frames` of a video without converting them, and yield those that fail."""
+    failed = _known_failures(video.table, frames)
+    yield from failed.items()
+    sound = [frame for frame in frames if frame not in failed]
+    for frame, raw in _decode(_with_pyav(video, False), sound, DecoderPool(0), Counts()):
+        if isinstance(raw, DecodeError):
+            yield frame, raw
+
+
+def _known_failures(table: PacketTable, frames: Sequence[int]) -> dict[int, DecodeError]:
+    failed, count = {}, len(table)
+    for frame in frames:
+        if not 0 <= frame < count:
+            failed[frame] = DecodeError(f"the video has only {count} frames")
+        elif frame in table.unreadable:
+            failed[frame] = DecodeError("a packet that it needs is damaged")
+    return failed
+
+
+class _Reading(NamedTuple):
+    """An open video, and how to read it. `follows` and `overlap` are those of a `Request`."""
+
+    video: Video
+    backend: Backend
+    follows: bool | None
+    overlap: int
+    source: ByteSource
+
+
+def _with_pyav(video: Video, follows: bool | None) -> _Reading:
+    return _Reading(video, _PYAV, follows, 0, video.source)
+
+
+def _decode(
+    reading: _Reading, frames: list[int], pool: DecoderPool, counts: Counts
+) -> Iterator[tuple[int, Any]]:
+    """Yield each of the sorted `frames` with its raw frame, or the error that it meets."""
+    video, backend, follows, overlap, source = reading
+    table = video.table
+    todo = runs(table, frames)[::-1]
+    met_damage = False
+    while todo:
+        stop_if_asked()
+        run = todo.pop()
+        last, done = run[-1], 0
+        stay = not met_damage and _is_worth_staying(table, last, follows, overlap)
+        keep_from = last + 1 - (overlap if stay else 0)
+        cursor = pool.lend(video, backend, run)
+        cursor.source = source
+        decoded_before = cursor.packets_decoded
+        try:
+            try:
+                for item in cursor.read(run, stay=stay, keep_from=keep_from, follows=bool(follows)):
+                    done += 1
+                    yield item
+            except BaseException:
+                pool.discard(cursor)
+                raise
+            finally:
+                counts.add("frames_decoded", cursor.packets_decoded - decoded_before)
+        except FalseStartError:
+            _reject_false_starts(video, run[0])
+            todo += runs(table, run)[::-1]
+        except DamageError as damage:
+            rest = run[done:]
+            spoiled = _spoiled(video, rest, damage.packet)
+            if not spoiled and len(run) == 1 and not stay:  # No narrower try is left.
+                spoiled = set(rest)
+            yield from ((frame, DecodeError(str(damage))) for frame in sorted(spoiled))
+            # The others are tried again with only the packets they need, or else one by one.
+            others = [frame for frame in rest if frame not in spoiled]
+            todo += (runs(table, others) if spoiled else [[frame] for frame in others])[::-1]
+            met_damage = True
+        else:
+            if stay and (cursor.kept or not cursor.drained):
+                pool.park(cursor, backend, is_guess=follows is None)
+            else:
+                pool.recycle(cursor, backend)
+
+
+def _backend_for(video: Video, options: Decode) -> Backend:
+    setup = video.table.packets.setup
+    if setup is IMAGES:
+        return _IMAGES
+    if options.mode == "raw" and not (setup.pixel_format or "yuv").startswith(("yuv", "gray")):
+        return _PYAV  # torchcodec gives no palette indexes, for one.
+    return backend_of(options)
+
+
+def _is_worth_staying(table: PacketTable, last: int, follows: bool | None, overlap: int) -> bool:
+    """Whether to keep the decoder at `last`, at the price of its memory and a few packets."""
+    if table.packets.setup is IMAGES:
+        return False
+    if last + 1 == len(table):
+        return overlap > 0
+    if follows is not None:
+        return follows
+    # A frame's packets may lie past it, so ask what the next frame would cost from its start.
+    saved = table.stop_of(last + 1) - 1 - table.start_of(last + 1)[0]
+    return saved >= _WORTH_PARKING
+
+
+def _spoiled(video: Video, frames: list[int], packet: int) -> set[int]:
+    """Return the frames that would meet the damaged `packet` even if each were read alone."""
+    table = video.table
+    shown = table.packet_frames.item(packet)
+    (data,) = read_packets(video.source, table.packets, packet, packet + 1)
+    if shown >= 0 and data and table.bitstream.is_disposable(data):
+        return {shown}.intersection(frames)
+    starts = ((frame, *table.start_of(frame)) for frame in frames)
+    return {
+        frame
+        for frame, start, first_frame in starts
+        if start <= packet < table.stop_of(frame) and not 0 <= shown < first_frame
+    }
+
+
+def _reject_false_starts(video: Video, frame: int) -> None:
+    table = video.table
+    while start := table.start_of(frame)[0]:
+        (data,) = read_packets(video.source, table.packets, start, start + 1)
+        if not data or not table.bitstream.is_false_start(data):
+            return
+        table.reject_start(start)

@@ -1,0 +1,162 @@
+"""Runs jobs. The same code serves inline, in threads and in a helper process."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from concurrent.futures import CancelledError
+from functools import partial
+from typing import cast
+
+import numpy as np
+
+from paimon_video.decode.cache.cached_frames import CachedFrames
+from paimon_video.decode.cache.disk import DiskCache
+from paimon_video.decode.cache.store import FrameCache
+from paimon_video.decode.counts import Counts
+from paimon_video.decode.frames import Frames, Request
+from paimon_video.decode.held import HeldFrames
+from paimon_video.decode.job import NO_STRETCH, Column, Failure, Job, Result
+from paimon_video.decode.planes import Planes, millimetres
+from paimon_video.decode.pool import DecoderPool
+from paimon_video.decode.target import Writer
+from paimon_video.decode.video_decoder import VideoDecoder, runs
+from paimon_video.decode.videos import TABLE_BYTES, Videos
+from paimon_video.errors import DecodeError
+from paimon_video.runtime.pool import Task
+from paimon_video.storage.files import Files
+
+SlotsByFrame = dict[int, list[int]]
+
+
+class Sources:
+    """One process's open files and videos, and its disk cache. Several workers may share them.
+
+    Args:
+        built_ns: when the dataset was built. The cache spares what was used since.
+    """
+
+    def __init__(
+        self, files: Files, cache: FrameCache | None, built_ns: int, table_bytes: int = TABLE_BYTES
+    ) -> None:
+        self.files = files
+        self.cache = None if cache is None else DiskCache(cache, files, built_ns)
+        self.videos = Videos(files, self.cache.packet_table if self.cache else None, table_bytes)
+
+    def totals(self) -> Counter[str]:
+        return Counter(read_requests=self.files.requests, bytes_read=self.files.bytes_read)
+
+
+class Holdings(dict[tuple[str, int, int], HeldFrames]):
+    """The frames that one pass holds, by column, video id and stretch."""
+
+    def close(self) -> None:
+        while self:
+            self.popitem()[1].close()
+
+
+class Worker:
+    """Turns jobs into tasks, which any number of threads may run.
+
+    Args:
+        memory: bytes for its decoders and held frames.
+    """
+
+    def __init__(self, sources: Sources, columns: Mapping[str, Column], memory: int) -> None:
+        self._sources, self._columns, self._counts = sources, columns, Counts()
+        self.pool = DecoderPool(memory)
+        self.decoder = VideoDecoder(sources.videos, self.pool, self._counts)
+        self._frames: dict[str, Frames] = dict.fromkeys(columns, self.decoder)
+        for name, column in columns.items():
+            if sources.cache is not None and column.cells is not None:
+                cached = sources.cache.column(name, column.cells, column.options)
+                self._frames[name] = CachedFrames(
+                    self.decoder, cached, sources.videos, self._counts
+                )
+
+    def totals(self) -> Counter[str]:
+        return self._counts.totals()
+
+    def fit_in(self, memory: int) -> None:
+        """Keep decoders and held frames to what the packet tables leave of `memory`."""
+        self.pool.resize(max(memory - self._sources.videos.table_bytes, memory // 2))
+
+    def tasks(self, job: Job, holdings: Holdings, threads: int = 1) -> Iterator[Task]:
+        """Yield a task for each video, or several if it has more than a thread's share.
+
+        Each gives a `Result`. Call this for the jobs of a pass in their order.
+        """
+        self._begin_stretches(job, holdings)
+        groups: dict[tuple[int, int], SlotsByFrame] = {}
+        for video, stretch, frame, slot in job.wanted.tolist():
+            groups.setdefault((video, stretch), {}).setdefault(frame, []).append(slot)
+        most = -(-sum(map(len, groups.values())) // threads)
+        run = partial(self._run, job, Writer(job.target), holdings)
+        for (video, stretch), slots in groups.items():
+            frames = sorted(slots)
+            if stretch != NO_STRETCH:
+                yield Task(partial(run, video, stretch, frames, slots), (job.column, stretch))
+                continue
+            for part in self._split(job, video, frames, most):
+                yield Task(partial(run, video, stretch, part, slots))
+
+    def _begin_stretches(self, job: Job, holdings: Holdings) -> None:
+        if (rows := job.upcoming) is None or not len(rows):
+            return
+        changes = np.flatnonzero((rows[1:, :2] != rows[:-1, :2]).any(axis=1)) + 1
+        for own in np.split(rows, changes):
+            inner, videos = self._frames[job.column], self._sources.videos
+            held = HeldFrames(inner, own[:, 2], own[:, 3], videos, self.pool)
+            holdings[job.column, own.item(0, 0), own.item(0, 1)] = held
+
+    def _split(self, job: Job, video: int, frames: list[int], most: int) -> list[list[int]]:
+        """Cut `frames` into parts of about `most`, only where that decodes nothing twice."""
+        opened = self._sources.videos.if_open(job.videos[video]) if len(frames) > most else None
+        if opened is None or frames[0] < 0 or frames[-1] >= len(opened.table):
+            return [frames]
+        parts: list[list[int]] = [[]]
+        for run in runs(opened.table, frames):
+            if parts[-1] and len(parts[-1]) + len(run) > most:
+                parts.append([])
+            parts[-1] += run
+        return parts
+
+    def _run(
+        self,
+        job: Job,
+        writer: Writer,
+        holdings: Holdings,
+        video: int,
+        stretch: int,
+        frames: list[int],
+        slots: SlotsByFrame,
+    ) -> Result:
+        column, result = self._columns[job.column], Result(job.column)
+        held = holdings.get((job.column, video, stretch))
+        follows = False if stretch in job.ending else job.follows
+        uses = [len(slots[frame]) for frame in frames] if held else ()
+        request = Request(job.videos[video], frames, column.options, follows, job.overlap, uses)
+        left, written = set(frames), []
+        try:
+            for frame, picture in (held or self._frames[job.column]).pictures(request):
+                if column.depth is not None and not isinstance(picture, DecodeError):
+                    picture = millimetres(cast(Planes, picture), column.depth, column.holds_images)
+                if isinstance(picture, DecodeError):
+                    result.failures.append(Failure(slots[frame], picture))
+                else:
+                    kind = writer.put(cast(Planes, picture), slots[frame])
+                    result.written.setdefault(kind, []).extend(slots[frame])
+                    written.append(frame)
+                left.remove(frame)
+            if job.wants_seconds and written and not column.holds_images:
+                left = set(written)
+                times = self._sources.videos.open(request.video).table.seconds(np.array(written))
+                for frame, time in zip(written, times.tolist(), strict=True):
+                    result.seconds.update(dict.fromkeys(slots[frame], time))
+        except CancelledError:
+            raise
+        except Exception as error:
+            # A job can fill several batches, and those before this one's are still good.
+            lost = [slot for frame in sorted(left or frames) for slot in slots[frame]]
+            result.failures.append(Failure(lost, error))
+        if held is not None and held.uses_left <= 0:
+            holdings.pop((job.column, video, stretch)).close()
+        return result

@@ -1,0 +1,145 @@
+"""The companion tables of a LeRobot frames table, laid out as pypaimon's importer lays them out."""
+
+import functools
+import json
+import re
+from typing import Any
+
+import pyarrow as pa
+
+from paimon_video.errors import DataError
+from paimon_video.storage.errors import storage_errors
+from paimon_video.table.location import find_table
+from paimon_video.table.query import Query
+from paimon_video.table.snapshot import PinnedScan
+
+PARTS = ("info", "stats", "episodes", "tasks", "subtasks")
+PANDAS_OPTION = "pypaimon.lerobot.pandas-metadata"
+
+# Paimon cannot commit to several tables at once. So companions are committed first, each with
+# the count of frame rows that it describes, and hold only once the frames table has reached it.
+ROWS_PROPERTY = "paimon-video.frame-rows"
+
+_DESCRIPTION = re.compile(r"LeRobot dtype=(\w+), shape=(\[[\d,]*\])")
+
+
+def option_of(part: str) -> str:
+    return f"pypaimon.lerobot.{part}-table"
+
+
+def own_name(frames: Any, part: str) -> str:
+    identifier = frames.identifier
+    return f"{identifier.get_database_name()}.{identifier.get_table_name()}__{part}"
+
+
+def own_names(frames: Any) -> dict[str, str]:
+    """Return the name of each companion that a frames table should have beside it."""
+    options = frames.table_schema.options
+    return {part: own_name(frames, part) for part in PARTS if option_of(part) in options}
+
+
+def is_lerobot_table(table: Any) -> bool:
+    return option_of("info") in table.table_schema.options
+
+
+def feature_of(table: Any, column: str) -> tuple[str, list[int]] | None:
+    """Return the LeRobot dtype and shape in a column's comment, which costs no read."""
+    match = _DESCRIPTION.match(table.field_dict[column].description or "")
+    return (match[1], json.loads(match[2])) if match else None
+
+
+def rows_of(snapshot: Any) -> int:
+    """Return how many rows were ever added, up to a snapshot of a frames table."""
+    return int(snapshot.next_row_id or 0) if snapshot else 0
+
+
+class Companions:
+    """The companions as they were at `snapshot` of the frames table; by default, the latest."""
+
+    def __init__(self, frames: Any, snapshot: Any = None) -> None:
+        self._frames = frames
+        self._doing = f"Cannot read the LeRobot metadata of {frames.identifier.get_full_name()}"
+        with storage_errors(self._doing):
+            self._rows = rows_of(snapshot or frames.snapshot_manager().get_latest_snapshot())
+
+    @classmethod
+    def needed_for(cls, purpose: str, query: Query, snapshot: Any = None) -> "Companions":
+        if not is_lerobot_table(query.table):
+            raise DataError(
+                f"{purpose} needs a table that was imported from LeRobot, and {query.name} is not."
+            )
+        return cls(query.table, snapshot)
+
+    def table(self, part: str) -> Any:
+        """Return the companion, or None if there is none for `part`."""
+        named = self._frames.table_schema.options.get(option_of(part))
+        if not named:
+            return None
+        with storage_errors(self._doing):
+            catalog = self._frames.catalog_environment.catalog_loader.load()
+            # The option names the old place in tables that were copied or moved.
+            own = find_table(catalog, own_name(self._frames, part))
+            return own.raw_table if own else catalog.get_table(named)
+
+    def snapshot(self, table: Any) -> Any:
+        snapshots = table.snapshot_manager()
+        tag = self._frames.options.scan_tag_name()
+        if tag and (tagged := table.tag_manager().get(tag)):
+            return tagged
+        snapshot = snapshots.get_latest_snapshot()
+        while snapshot and int((snapshot.properties or {}).get(ROWS_PROPERTY, 0)) > self._rows:
+            if (earlier := snapshots.get_snapshot_by_id(snapshot.id - 1)) is None:
+                break  # It has expired. Later metadata only adds episodes and tasks.
+            snapshot = earlier
+        return snapshot
+
+    def read(self, part: str) -> pa.Table | None:
+        if not (table := self.table(part)):
+            return None
+        with storage_errors(self._doing):
+            tag = self._frames.options.scan_tag_name()
+            if tag and table.tag_manager().get(tag):
+                table = table.copy({"scan.tag-name": tag})
+            elif snapshot := self.snapshot(table):
+                table = table.copy({"scan.snapshot-id": str(snapshot.id)})
+        rows = PinnedScan(Query(table), table.field_names).to_table()
+        pandas = table.table_schema.options.get(PANDAS_OPTION)
+        return rows.replace_schema_metadata(pandas and {"pandas": pandas})
+
+    def _object(self, part: str) -> dict[str, Any]:
+        rows = self.read(part)
+        return {row["key"]: json.loads(row["value"]) for row in rows.to_pylist()} if rows else {}
+
+    @functools.cached_property
+    def info(self) -> dict[str, Any]:
+        if not (info := self._object("info")):
+            raise DataError(f"{self._doing}: its import has not finished. Run that again.")
+        return info
+
+    @functools.cached_property
+    def stats(self) -> dict[str, Any]:
+        return self._object("stats")
+
+    @functools.cached_property
+    def episodes(self) -> pa.Table:
+        rows: Any = self.read("episodes")
+        return rows.sort_by("episode_index")
+
+    def labels(self, kind: str) -> dict[int, str]:
+        """Return the text of each "task" or "subtask" by its index."""
+        rows = self.read(f"{kind}s")
+        return labels_in(rows, kind) if rows else {}
+
+
+def label_column(rows: pa.Table, kind: str) -> str:
+    """LeRobot keeps the text in a pandas index, which has had several names."""
+    index = (rows.schema.pandas_metadata or {}).get("index_columns", [])
+    names = [name for name in (*index, kind, "__index_level_0__") if name in rows.column_names]
+    if not names or f"{kind}_index" not in rows.column_names:
+        raise DataError(f"The {kind}s need the columns {kind}_index and {kind}.")
+    return str(names[0])
+
+
+def labels_in(rows: pa.Table, kind: str) -> dict[int, str]:
+    texts = rows[label_column(rows, kind)].to_pylist()
+    return dict(sorted(zip(rows[f"{kind}_index"].to_pylist(), texts, strict=True)))

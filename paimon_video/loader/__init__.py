@@ -1,1 +1,0 @@
-"""Batches for a training loop, filled by threads."""

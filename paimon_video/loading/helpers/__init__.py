@@ -1,0 +1,1 @@
+"""Helper processes, which decode into memory that they share with the trainer."""

@@ -1,0 +1,190 @@
+"""The program that a helper process runs. It never imports the user's script."""
+
+import logging
+import os
+import pickle
+import queue
+import socket
+import threading
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NoReturn
+
+from paimon_video.decode.job import Result, by_column
+from paimon_video.decode.worker import Holdings, Sources, Worker
+from paimon_video.loading.helpers.channel import Channel
+from paimon_video.loading.helpers.messages import (
+    Attach,
+    Calling,
+    Decoding,
+    Define,
+    Detach,
+    Log,
+    Passes,
+    PassId,
+    Refuse,
+    Reply,
+    Setup,
+    Work,
+)
+from paimon_video.loading.helpers.shared import SharedBuffer, SharedFile
+from paimon_video.runtime.pool import ThreadPool
+from paimon_video.runtime.threads import stop_if_asked, stop_when
+from paimon_video.storage.files import Files
+
+_TICK_SECONDS = 0.5
+
+Inbox = queue.SimpleQueue[tuple[bytes, list[int]]]
+
+
+def main(handle: int, trainer: int) -> NoReturn:
+    """Serve the process `trainer` through the socket `handle`, until that process ends."""
+    os.set_inheritable(handle, False)
+    channel, inbox = Channel(socket.socket(fileno=handle)), Inbox()
+    threading.Thread(target=_listen, args=(channel, inbox, trainer), daemon=True).start()
+    try:
+        data, (passes,) = inbox.get()
+        _Helper(channel, pickle.loads(data), Passes(SharedFile(passes))).serve(inbox)
+    except EOFError:
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _listen(channel: Channel, inbox: Inbox, trainer: int) -> None:
+    """Take messages at once, so that the trainer never waits to send one."""
+    try:
+        # A child that the trainer has forked can keep the socket open after its death.
+        while os.getppid() == trainer:
+            if channel.has_message(_TICK_SECONDS):
+                inbox.put(channel.receive())
+    finally:
+        os._exit(0)
+
+
+class _Pass:
+    """What a helper keeps for one pass. It is also the flag that stops that pass's work."""
+
+    def __init__(self, passes: Passes, own: PassId, is_remote: bool) -> None:
+        self.is_set = partial(passes.has_ended, own)
+        self.holdings = Holdings()
+        self.pool = ThreadPool(1, remote=True, stop=self) if is_remote else None
+        self.functions: bytes | Callable[[Any], Any] = b""
+
+    def close(self) -> None:
+        if self.pool is not None:
+            self.pool.close()
+        self.holdings.close()
+
+
+class _Helper(logging.Handler):
+    """It is a log handler too, and passes warnings on to the trainer's logger."""
+
+    def __init__(self, channel: Channel, setup: Setup, passes: Passes) -> None:
+        super().__init__()
+        self._channel, self._setup, self._running = channel, setup, passes
+        self._sources = Sources(Files(setup.access), setup.cache, setup.built_ns, setup.table_bytes)
+        self._worker = Worker(self._sources, setup.columns, 0)
+        self._passes: dict[PassId, _Pass] = {}
+        self._buffers: dict[int, SharedBuffer] = {}
+        self._sending = threading.Lock()
+        self._reported: Counter[str] = Counter()
+        self._cpu_seconds = time.process_time()
+        logging.getLogger("paimon_video").addHandler(self)
+        channel.send("ready")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with self._sending:
+            self._channel.send(Log(record.levelno, record.getMessage()))
+
+    def serve(self, inbox: Inbox) -> NoReturn:
+        while True:
+            for ended in [own for own in self._passes if self._running.has_ended(own)]:
+                self._passes.pop(ended).close()
+            try:
+                data, handles = inbox.get(timeout=_TICK_SECONDS)
+            except queue.Empty:
+                continue
+            self._obey(pickle.loads(data), handles)
+
+    def _obey(self, message: Any, handles: list[int]) -> None:
+        match message:
+            case Work(ticket, of_pass, content):
+                self._work(ticket, self._pass(of_pass), content)
+            case Attach(number):
+                self._buffers[number] = SharedBuffer(number, SharedFile(*handles))
+            case Detach(number):
+                del self._buffers[number]
+            case Refuse(video, reason):
+                self._sources.videos.refused[video] = reason
+            case Define(of_pass, functions):
+                self._pass(of_pass).functions = functions
+
+    def _pass(self, own: PassId) -> _Pass:
+        if own not in self._passes:
+            self._passes[own] = _Pass(self._running, own, self._setup.is_remote)
+        return self._passes[own]
+
+    def _work(self, ticket: int, of_pass: _Pass, content: Decoding | Calling) -> None:
+        stop_when(of_pass)
+        try:
+            stop_if_asked()
+            if isinstance(content, Calling):
+                answer: Any = self._call(of_pass, content)
+            else:
+                self._worker.fit_in(content.memory)
+                threads = of_pass.pool.threads if of_pass.pool else 1
+                tasks = [
+                    task
+                    for job in content.jobs
+                    for task in self._worker.tasks(job, of_pass.holdings, threads)
+                ]
+                if of_pass.pool is not None:  # Go on to fetch for the next job meanwhile.
+                    of_pass.pool.submit(tasks).add_done_callback(partial(self._reply_with, ticket))
+                    return
+                answer = _portable_results([task.run() for task in tasks])
+        except BaseException as error:
+            answer = _portable(error)
+        self._reply(ticket, answer)
+
+    def _call(self, of_pass: _Pass, calling: Calling) -> bytes:
+        from paimon_video.loading.helpers import samples  # Loads torch.
+
+        if isinstance(of_pass.functions, bytes):
+            of_pass.functions = pickle.loads(of_pass.functions)
+        return samples.call(of_pass.functions, *calling)  # type: ignore[arg-type]
+
+    def _reply_with(self, ticket: int, done: Future[list[Result]]) -> None:
+        error = done.exception()
+        self._reply(ticket, _portable(error) if error else _portable_results(done.result()))
+
+    def _reply(self, ticket: int, answer: Any) -> None:
+        with self._sending:
+            totals, now = self._worker.totals() + self._sources.totals(), time.process_time()
+            counts, seconds = totals - self._reported, now - self._cpu_seconds
+            self._reported, self._cpu_seconds = totals, now
+            decoders = self._worker.pool.decoders_open
+            self._channel.send(Reply(ticket, answer, counts, decoders, seconds))
+
+
+def _portable_results(results: list[Result]) -> list[Result]:
+    merged = list(by_column(results).values())
+    for result in merged:
+        result.failures = [each._replace(error=_portable(each.error)) for each in result.failures]
+    return merged
+
+
+def _portable(error: BaseException) -> Any:
+    """Return the error with its traceback as a note, or a stand-in if it cannot be pickled."""
+    note = "In a helper process:\n" + "".join(traceback.format_exception(error))
+    try:
+        copy = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.add_note(note)
+    return copy

@@ -1,1 +1,0 @@
-"""Rows to tensors: group by source video, decode, and scatter into place."""

@@ -1,0 +1,1 @@
+"""Threads, processes and progress: what every layer needs in order to run."""

@@ -1,0 +1,28 @@
+"""Map a function over items in threads."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, TypeVar
+
+from paimon_video.runtime.progress import with_progress
+from paimon_video.runtime.threads import stop_when
+
+T = TypeVar("T")
+
+
+def in_threads(
+    work: Callable[[Any], T],
+    items: Sequence[Any],
+    threads: int | None = None,
+    label: str | Literal[False] = False,
+) -> list[T]:
+    """Return the result for each item, by default on every core. A `label` shows progress."""
+    stop = threading.Event()
+    executor = ThreadPoolExecutor(threads or min(os.cpu_count() or 1, 16), "", stop_when, (stop,))
+    try:
+        return list(with_progress(executor.map(work, items), label, len(items)))
+    finally:
+        stop.set()  # Or Ctrl-C would wait for a long video to be decoded.
+        executor.shutdown(cancel_futures=True)

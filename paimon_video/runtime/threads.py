@@ -1,0 +1,60 @@
+"""What long work asks of the thread that runs it: whether to stop, and who holds its core."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from typing import Protocol
+
+
+class Flag(Protocol):
+    """The part of `threading.Event` that tells work to stop."""
+
+    def is_set(self) -> bool: ...
+
+
+class _PerThread(threading.local):
+    stop: Flag | None = None
+    cores: threading.Semaphore | None = None
+
+
+_thread = _PerThread()
+
+
+def stop_when(flag: Flag | None) -> None:
+    """Have `stop_if_asked` raise in this thread once `flag` is set."""
+    _thread.stop = flag
+
+
+def stop_if_asked() -> None:
+    """Called between steps of long work, so that a loader that is closed ends promptly."""
+    flag = _thread.stop
+    if flag is not None and flag.is_set():
+        raise CancelledError
+
+
+@contextlib.contextmanager
+def on_a_core(cores: threading.Semaphore | None) -> Iterator[None]:
+    """Hold one of `cores`, except while `waiting`."""
+    with cores or contextlib.nullcontext():
+        _thread.cores = cores
+        try:
+            yield
+        finally:
+            _thread.cores = None
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """Let another thread have this one's core. Use it around the network, and around any lock
+    that a thread may hold while it uses the network, or the two could wait for each other.
+    """
+    cores, _thread.cores = _thread.cores, None
+    if cores:
+        cores.release()
+    try:
+        yield
+    finally:
+        if cores:
+            cores.acquire()
+        _thread.cores = cores

@@ -1,0 +1,1 @@
+"""Byte ranges from disk and object stores. A local read needs neither Arrow nor pypaimon."""

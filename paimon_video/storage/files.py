@@ -1,0 +1,162 @@
+"""Ranged reads from a table's storage, through a bounded set of open files."""
+
+import itertools
+import random
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from paimon_video.errors import NotFoundError, PaimonVideoError, StorageError
+from paimon_video.runtime.threads import stop_if_asked, waiting
+from paimon_video.storage.errors import EXPIRED
+from paimon_video.storage.paths import is_local, normalized
+from paimon_video.storage.streams import ATTEMPTS, LocalStream, Stream
+
+if TYPE_CHECKING:
+    from paimon_video.storage.remote import Storages
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_SECONDS = 0.05  # Doubles each time, so an outage of some seconds passes.
+_MAX_REMOTE = 16384  # They hold no descriptor, and opening one again costs a request.
+_DENIED = "ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH"
+
+
+class Access(NamedTuple):
+    """All that a process needs to read a table's files. It holds the storage's credentials."""
+
+    pickled_file_io: bytes
+    table_path: str
+    max_open_files: int
+
+
+@dataclass
+class _OpenFile:
+    stream: Stream
+    storage: Any
+    users: int = 0
+
+
+class Files:
+    """One process's access to storage. Safe to share between threads.
+
+    At most `max_open_files` local files stay open, besides those that threads are reading.
+    """
+
+    def __init__(self, access: Access) -> None:
+        self._access, self._folder = access, normalized(access.table_path)
+        self._max_open = access.max_open_files
+        self._storages: Storages | None = None
+        self._local: OrderedDict[str, _OpenFile] = OrderedDict()
+        self._remote: OrderedDict[str, _OpenFile] = OrderedDict()
+        self._lock = threading.Lock()
+        self._versions: dict[str, tuple[Any, ...]] = {}
+        self.requests = self.bytes_read = 0
+
+    def version(self, uri: str) -> tuple[Any, ...]:
+        """Return what changes when the file is rewritten, as this process first saw it."""
+        return self._versions.get(uri) or self._with_stream(uri, lambda stream: stream.version)
+
+    def size(self, uri: str) -> int:
+        return self._with_stream(uri, lambda stream: stream.size)
+
+    def read(self, uri: str, offset: int, length: int) -> bytes:
+        def read(stream: Stream) -> bytes:
+            with self._lock:
+                self.requests += 1
+                self.bytes_read += length
+            data = stream.read(offset, length) if offset + length <= stream.size else b""
+            if len(data) == length:
+                return data
+            if offset + length <= stream.size and not is_local(uri):
+                raise OSError("its reply was cut short")
+            raise StorageError(
+                f"The file {uri} is cut short: it ends before byte {offset + length}."
+            )
+
+        return self._with_stream(uri, read)
+
+    def _with_stream(self, uri: str, use: Callable[[Stream], T]) -> T:
+        try:
+            if is_local(uri):
+                return self._attempt(uri, use, self._local, self._max_open)
+            with waiting():
+                return self._retried(lambda: self._attempt(uri, use, self._remote, _MAX_REMOTE))
+        except (PaimonVideoError, CancelledError):
+            raise
+        except Exception as error:
+            if _is_missing(error):
+                hint = f" {EXPIRED}" * normalized(uri).startswith(self._folder)
+                raise NotFoundError(f"The file {uri} is missing.{hint}") from error
+            raise StorageError(f"Cannot read {uri}: {error}") from error
+
+    def _retried(self, attempt: Callable[[], T]) -> T:
+        for failures in range(ATTEMPTS - 1):
+            try:
+                return attempt()
+            except OSError as error:
+                is_denied = failures and any(word in str(error) for word in _DENIED)
+                if isinstance(error, PaimonVideoError) or _is_missing(error) or is_denied:
+                    raise
+            stop_if_asked()
+            time.sleep(_FIRST_PAUSE_SECONDS * 2**failures * _jitter.uniform(0.5, 1))
+        return attempt()
+
+    def _attempt(
+        self, uri: str, use: Callable[[Stream], T], held: OrderedDict[str, _OpenFile], most: int
+    ) -> T:
+        file = self._borrow(uri, held)
+        try:
+            return use(file.stream)
+        except OSError:
+            with self._lock:
+                if file.storage and held.get(uri) is file:  # Its credentials may have expired.
+                    del held[uri]
+            raise
+        finally:
+            with self._lock:
+                file.users -= 1
+                if (surplus := len(held) - most) > 0:
+                    idle = (name for name, each in held.items() if not each.users)
+                    for name in list(itertools.islice(idle, surplus)):
+                        held.pop(name).stream.close()
+
+    def _clients(self) -> "Storages":
+        with self._lock:
+            if self._storages is None:
+                from paimon_video.storage.remote import Storages  # Loads Arrow and pypaimon.
+
+                self._storages = Storages(self._access.pickled_file_io, self._access.table_path)
+            return self._storages
+
+    def _borrow(self, uri: str, held: OrderedDict[str, _OpenFile]) -> _OpenFile:
+        storage = self._clients().of(uri) if held is self._remote else None
+        with self._lock:
+            if (file := held.get(uri)) and file.storage is storage:
+                held.move_to_end(uri)
+                file.users += 1
+                return file
+        # Slow, so unlocked.
+        stream = self._clients().open(storage, uri) if storage else LocalStream(uri)
+        # Its place and time of change also move when it is linked or its mode is set.
+        if self._versions.setdefault(uri, stream.version)[:2] != stream.version[:2]:
+            stream.close()
+            raise StorageError(f"The file {uri} has changed since it was first read.")
+        with self._lock:
+            if (file := held.get(uri)) is None or file.storage is not storage:
+                file = held[uri] = _OpenFile(stream, storage)
+            file.users += 1
+        if file.stream is not stream:
+            stream.close()
+        return file
+
+
+_jitter = random.SystemRandom()  # Leaves the user's seeded generator alone.
+
+
+def _is_missing(error: Exception) -> bool:
+    return isinstance(error, FileNotFoundError) or "NO_SUCH_KEY" in str(error)

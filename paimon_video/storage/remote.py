@@ -1,0 +1,97 @@
+"""Open a file for ranged reads through pypaimon's storage."""
+
+import pickle
+import threading
+import weakref
+from typing import Any
+from urllib.parse import urlparse
+
+from pyarrow import fs
+from pypaimon.common.file_io import FileIO, pread, supports_pread
+
+from paimon_video.errors import StorageError
+from paimon_video.storage.paths import is_local, normalized
+from paimon_video.storage.streams import ATTEMPTS
+
+STALL_OPTION, _STALL_SECONDS = "paimon-video.stall-seconds", 10.0
+
+_SCHEMES = "s3", "oss", "gs", "hdfs", "viewfs"
+
+
+class RemoteStream:
+    """Opening costs one request, and so does each read."""
+
+    def __init__(self, file_io: Any, uri: str) -> None:
+        self._file_io, self._uri = file_io, uri
+        self._stream = file_io.new_input_stream(uri)
+        known = self._stream.metadata() if hasattr(self._stream, "metadata") else {}
+        if "ETag" in known:
+            self.size: int = self._stream.size()
+            self.version: tuple[Any, ...] = self.size, known["ETag"]
+        else:
+            status = file_io.get_file_status(uri)
+            self.size, self.version = status.size, (status.size, str(status.mtime))
+
+    def read(self, offset: int, length: int) -> bytes:
+        if supports_pread(self._stream):
+            return bytes(pread(self._stream, length, offset))
+        return bytes(self._file_io.read_file_range(self._uri, offset, length))
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+class Storages:
+    """One process's clients: the table's own, and one for each other place that its rows name."""
+
+    def __init__(self, pickled_file_io: bytes, table_path: str) -> None:
+        # An S3 client inherited through a fork returns wrong bytes, so each process makes one.
+        self._own = pickle.loads(pickled_file_io)
+        self._by_place = {_place(table_path): self._own}
+        self._tuned: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    def open(self, client: Any, uri: str) -> RemoteStream:
+        return RemoteStream(client, uri)
+
+    def of(self, uri: str) -> Any:
+        """Return the client, which changes when a catalog's token is renewed."""
+        place = _place(uri)
+        with self._lock:
+            if place not in self._by_place:
+                if place[0] not in _SCHEMES:
+                    raise StorageError(f"Cannot read {uri}: only files and {_SCHEMES} are read.")
+                self._by_place[place] = FileIO.get(uri, self._own.properties)
+            file_io = self._by_place[place]
+            if hasattr(file_io, "try_to_refresh_token"):
+                file_io = file_io.file_io()
+            if file_io not in self._tuned:
+                self._tuned.add(file_io)
+                _make_impatient(file_io, attempts=1)  # `Files` tries again, and frees its core.
+            return file_io
+
+
+def _place(uri: str) -> tuple[str, str]:
+    parsed = urlparse(normalized(uri))
+    return parsed.scheme, parsed.netloc
+
+
+def with_own_client(table: Any) -> Any:
+    """Return the table with a new client, since the one that it has may be a parent process's."""
+    if is_local(table.table_path):
+        return table
+    table = pickle.loads(pickle.dumps(table))
+    _make_impatient(table.file_io, ATTEMPTS)
+    return table
+
+
+def _make_impatient(file_io: Any, attempts: int) -> None:
+    """pypaimon's S3 client waits out a stall for a minute, ten times."""
+    if isinstance(client := vars(file_io).get("filesystem"), fs.S3FileSystem):
+        seconds = float(file_io.properties.to_map().get(STALL_OPTION, _STALL_SECONDS))
+        settings = client.__reduce__()[1][0] | {
+            "request_timeout": seconds,
+            "connect_timeout": seconds,
+            "retry_strategy": fs.AwsStandardS3RetryStrategy(max_attempts=attempts),
+        }
+        file_io.filesystem = fs.S3FileSystem(**settings)

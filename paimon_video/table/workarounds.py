@@ -1,0 +1,55 @@
+"""Where pypaimon would read a table wrongly, or fail without saying why."""
+
+import copy
+import functools
+from typing import Any
+
+import pyarrow as pa
+
+
+def follow_renames(table: Any, splits: list[Any]) -> None:
+    """Give the files of `splits` their columns' present names.
+
+    A file lists the columns that it holds by the names that they had. pypaimon looks those up in
+    the present schema, and so reads NULL, or another column's values.
+    """
+    present = {field.id: field.name for field in table.fields}
+
+    @functools.cache
+    def names_at(schema_id: int) -> dict[str, str]:
+        fields = table.schema_manager.get_schema(schema_id).fields
+        return {field.name: present.get(field.id, f"dropped {field.id}") for field in fields}
+
+    for files in (split.files for split in splits):
+        for number, file in enumerate(files):
+            if file.write_cols and file.schema_id != table.table_schema.id:
+                files[number] = renamed = copy.copy(file)  # pypaimon may cache the original.
+                renamed.write_cols = [names_at(file.schema_id).get(n, n) for n in file.write_cols]
+
+
+def known_cause(table: Any, columns: list[str], error: BaseException | None) -> str | None:
+    """Return why reading `columns` may have raised `error`, and what to do."""
+    if error is None or isinstance(error, OSError):
+        return None
+    if (layout := table.table_schema.options.get("manifest.format", "avro").lower()) != "avro":
+        return (
+            f"it has manifest.format={layout}, and pypaimon reads only Avro manifests. "
+            "Copy it into a table without that option, with Spark's CREATE TABLE AS SELECT"
+        )
+    if not isinstance(error, pa.ArrowException):
+        return None
+    schemas = map(table.schema_manager.get_schema, range(table.table_schema.id))
+    old = [field for schema in schemas if schema for field in schema.fields]
+    changed = [
+        name
+        for name in columns
+        if any(
+            f.id == table.field_dict[name].id and f.type != table.field_dict[name].type for f in old
+        )
+    ]
+    return (
+        f"the types of {changed} were changed, and pypaimon cannot convert some old value. "
+        "Leave its column out, or compact the table with Spark"
+        if changed
+        else None
+    )

@@ -1,0 +1,63 @@
+"""Import records that each hold whole sequences, as TFRecord and WebDataset samples do."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import pyarrow as pa
+from pypaimon.multimodal.table import MultimodalTable
+
+from paimon_video import checks
+from paimon_video.errors import ArgumentTypeError, DataError
+from paimon_video.table.location import Location, Options
+from paimon_video.writing.rows import to_table
+from paimon_video.writing.writer import CheckedEpisode, Destination, without_keys
+
+
+def import_records(
+    records: Iterable[Mapping[str, Any]],
+    location: Location,
+    *,
+    repeat: str | Iterable[str] = (),
+    options: Options = None,
+    progress: bool = True,
+) -> MultimodalTable:
+    """Add an episode for each record, with a row for each frame. All appear in one commit.
+
+    A list or array gives one value to each frame, and a list of encoded images becomes a BLOB
+    column. A single value is repeated in every row. An iterator is taken one record at a time.
+
+    Args:
+        repeat: the lists and arrays that describe a whole record, and so are repeated too.
+    """
+    if isinstance(records, Mapping) or not isinstance(records, Iterable):
+        raise ArgumentTypeError(f"records must be an iterable of dicts, not {type(records)}.")
+    repeated = checks.items([repeat] if isinstance(repeat, str) else repeat, "repeat")
+    episodes = (_episode(f"record {n}", record, repeated) for n, record in enumerate(records))
+    known = list(episodes) if isinstance(records, list) else episodes
+    return Destination(location, options).append(known, progress)
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def _episode(name: str, record: Any, repeated: Collection[str]) -> CheckedEpisode:
+    if not isinstance(record, Mapping):
+        raise ArgumentTypeError(f"{name} must be a dict, not {type(record).__name__}.")
+    checks.known_columns(repeated, list(map(str, record)), "repeat", name)
+    lengths = {
+        key: len(value)
+        for key, value in record.items()
+        if _is_sequence(value) and key not in repeated
+    }
+    if len(set(lengths.values())) > 1:
+        raise DataError(
+            f"{name} has sequences of unequal length: {lengths}. "
+            "If one describes the whole record, name it in repeat=."
+        )
+    count = max(lengths.values(), default=0)
+    if not count:
+        raise DataError(f"{name} has no frames: it needs a list of images or of other values.")
+    columns = {key: value if key in lengths else [value] * count for key, value in record.items()}
+    rows: pa.Table = without_keys(to_table(columns, name), name)
+    return CheckedEpisode(name, rows, {})
