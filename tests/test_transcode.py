@@ -18,7 +18,7 @@ def stored_video(table, episode, path, column="video"):
     return path
 
 
-@pytest.mark.parametrize("codec", ["h264", "hevc", "av1"])
+@pytest.mark.parametrize("codec", ["h264", "hevc", "av1", "mpeg4"])
 def test_rows_are_kept_and_the_psnr_is_true(tmp_path, codec):
     table = tables.imported(tmp_path, A, B)
     copy, psnr = pv.transcode(

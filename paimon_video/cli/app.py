@@ -173,7 +173,7 @@ def transcode(
     table: TableArguments,
     destination: Annotated[str, Argument(help="The new table's location.")],
     size: Size = None,
-    codec: Literal["h264", "hevc", "av1"] = "h264",
+    codec: Literal["h264", "hevc", "av1", "mpeg4"] = "h264",
     gop: Annotated[int, Option(help="Frames from one keyframe to the next.")] = 2,
     crf: Annotated[int, Option(help="Quality: lower is better and larger.")] = 23,
     ray: Annotated[bool, Option("--ray", help="Work on the Ray cluster.")] = False,

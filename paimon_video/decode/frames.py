@@ -6,14 +6,13 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from paimon_video.decode.convert import Yuv
-from paimon_video.decode.planes import Planes
+from paimon_video.decode.yuv import Picture
 from paimon_video.errors import DecodeError
 from paimon_video.media.source import ByteSource
 from paimon_video.options import Decode
 from paimon_video.storage.encoded import Encoded
 
-Outcome = Planes | Yuv | DecodeError
+Outcome = Picture | DecodeError
 
 
 class Request(NamedTuple):
@@ -26,7 +25,6 @@ class Request(NamedTuple):
     overlap: int = 0  # The next wants the last frames of this one again, this many.
     uses: Sequence[int] = ()  # For each frame, how many slots of a batch it fills.
     source: ByteSource | None = None  # The caller's own view of the video, which has read ahead.
-    takes_yuv: bool = False  # Whether a picture may come as `Yuv`, not yet converted.
 
 
 class Frames(Protocol):

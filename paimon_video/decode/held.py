@@ -3,7 +3,6 @@
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from typing import cast
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from paimon_video.decode.frames import Frames, Outcome, Request
 from paimon_video.decode.planes import Planes
 from paimon_video.decode.pool import DecoderPool
 from paimon_video.decode.videos import Video, Videos
+from paimon_video.decode.yuv import as_planes
 from paimon_video.errors import DecodeError
 from paimon_video.media.source import ByteSource
 from paimon_video.storage.paths import is_local
@@ -60,13 +60,13 @@ class HeldFrames:
         self._done = max(self._done, stop)
         further = Request(request.video, frames, request.options, follows, source=self._ahead)
         for frame, picture in self._inner.pictures(further):
-            if frame in wanted:
-                yield frame, picture
             # What does not fit, or has failed, is decoded again when it is wanted.
             if uses[bisect_left(self._frames, frame)] > 0 and not isinstance(picture, DecodeError):
-                planes = cast(Planes, picture)
-                if self._pool.reserve(_size(planes)):
-                    self._held[frame] = _compact(planes)
+                picture = _compact(as_planes(picture))
+                if self._pool.reserve(_size(picture)):
+                    self._held[frame] = picture
+            if frame in wanted:
+                yield frame, picture
 
     def close(self) -> None:
         self._pool.release(sum(map(_size, self._held.values())))

@@ -8,6 +8,7 @@ from av.video.plane import VideoPlane
 from numpy.typing import DTypeLike, NDArray
 
 from paimon_video.errors import DecodeError
+from paimon_video.media.codec import Orientation
 from paimon_video.options import DepthScale
 
 # A picture: [C, H, W], or an [H, W] array for each channel. Nothing writes to it, so views do.
@@ -56,6 +57,13 @@ def millimetres(picture: Planes, scale: DepthScale, is_image: bool) -> Planes | 
     if stored.itemsize != 2 or stored.max() >= len(scale.by_code):
         return DecodeError("it is marked as depth but holds no 12-bit codes; use mode='raw'")
     return scale.by_code.take(stored)[None]
+
+
+def upright(planes: Planes, orientation: Orientation) -> Planes:
+    if not any(orientation):
+        return planes
+    rows, columns = (-1 if flip else 1 for flip in orientation[1:])
+    return tuple((p.T if orientation.transpose else p)[::rows, ::columns] for p in planes)
 
 
 def nearest(planes: Planes, height: int, width: int) -> Planes:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from paimon_video.decode.augment import Augmentation
-from paimon_video.decode.planes import Planes
+from paimon_video.decode.yuv import Picture, Yuv, as_planes
 
 Shape = tuple[int, ...]
 PictureType = tuple[Shape, str]  # [C, H, W] and the dtype's name.
@@ -21,7 +21,8 @@ Unit = Literal["frame", "window", "batch"]
 _DTYPES = {1: "uint8", 2: "uint16", 4: "float32"}
 
 
-def type_of(picture: Planes) -> PictureType:
+def type_of(picture: Picture) -> PictureType:
+    picture = as_planes(picture)
     first = picture[0]
     is_array = isinstance(first, np.ndarray)
     return (len(picture), *first.shape), _DTYPES[first.itemsize] if is_array else "uint8"
@@ -101,8 +102,15 @@ class Writer:
             slots = self._units[unit, kind] = self._target.slots(slot, kind)
         return slots[divmod(place, self._target.length)]
 
-    def put(self, picture: Planes, slots: Sequence[int]) -> PictureType:
-        kind, target = type_of(picture), self._target
+    def put(self, picture: Picture, slots: Sequence[int]) -> PictureType:
+        target = self._target
+        if isinstance(picture, Yuv) and target.augmentation is None and picture.is_direct:
+            kind: PictureType = (3, picture.kind.height, picture.kind.width), "uint8"
+            picture.write(first := self.slot(slots[0], kind))
+            picture, slots = first, slots[1:]
+        else:
+            picture = as_planes(picture)
+            kind = type_of(picture)
         for slot in slots:
             out = self.slot(slot, kind)
             if target.augmentation is not None:

@@ -1,11 +1,12 @@
 """Frames of one video to pictures, decoding as few packets as the request allows."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paimon_video.decode.backend import Backend, backend_of
-from paimon_video.decode.convert import to_picture
+from paimon_video.decode.convert import Converter
 from paimon_video.decode.counts import Counts
 from paimon_video.decode.cursor import DamageError, FalseStartError
 from paimon_video.decode.frames import Outcome, Request
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from paimon_video.decode.cuda import FallbackWatch
 
 _WORTH_PARKING = 12  # Packets that a fresh start would have to decode again.
+_PIXELS_TOGETHER = 1 << 18
 
 _PYAV, _IMAGES = Backend(PyAvDecoder), Backend(ImageDecoder)
 
@@ -50,15 +52,19 @@ class VideoDecoder:
         left = set(request.frames)
         try:
             video = self._videos.open(request.video)
-            orientation = video.table.packets.orientation
-            for frame, raw in self._raw_frames(video, request):
-                left.remove(frame)
-                if not isinstance(raw, DecodeError):
-                    try:
-                        raw = to_picture(raw, orientation, request.options, request.takes_yuv)
-                    except DecodeError as error:
-                        raw = error
-                yield frame, raw
+            packets = video.table.packets
+            convert = Converter(packets.orientation, request.options)
+            raw_frames = self._raw_frames(video, request)
+            # Tiny pictures are decoded many in a row, and then converted many in a row, which
+            # keeps each step's code in the processor's cache.
+            pixels = packets.setup.width * packets.setup.height
+            together = (
+                max(1, _PIXELS_TOGETHER // pixels) if pixels and not request.options.on_gpu else 1
+            )
+            while some := list(itertools.islice(raw_frames, together)):
+                for frame, picture in [(n, _converted(raw, convert)) for n, raw in some]:
+                    left.remove(frame)
+                    yield frame, picture
         except DecodeError as error:
             for frame in sorted(left):
                 yield frame, error
@@ -110,6 +116,15 @@ def damage_in(video: Video, frames: Sequence[int]) -> Iterator[tuple[int, Decode
     for frame, raw in _decode(_with_pyav(video, False), sound, DecoderPool(0), Counts()):
         if isinstance(raw, DecodeError):
             yield frame, raw
+
+
+def _converted(raw: Any, convert: Converter) -> Outcome:
+    if isinstance(raw, DecodeError):
+        return raw
+    try:
+        return convert(raw)
+    except DecodeError as error:
+        return error
 
 
 def _known_failures(table: PacketTable, frames: Sequence[int]) -> dict[int, DecodeError]:

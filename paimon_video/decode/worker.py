@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
 from functools import partial
-from typing import cast
 
 import numpy as np
 
@@ -15,11 +14,12 @@ from paimon_video.decode.counts import Counts
 from paimon_video.decode.frames import Frames, Request
 from paimon_video.decode.held import HeldFrames
 from paimon_video.decode.job import NO_STRETCH, Column, Failure, Job, Result
-from paimon_video.decode.planes import Planes, millimetres
+from paimon_video.decode.planes import millimetres
 from paimon_video.decode.pool import DecoderPool
 from paimon_video.decode.target import Writer
 from paimon_video.decode.video_decoder import VideoDecoder, runs
 from paimon_video.decode.videos import TABLE_BYTES, Videos
+from paimon_video.decode.yuv import as_planes
 from paimon_video.errors import DecodeError
 from paimon_video.runtime.pool import Task
 from paimon_video.storage.files import Files
@@ -138,11 +138,11 @@ class Worker:
         try:
             for frame, picture in (held or self._frames[job.column]).pictures(request):
                 if column.depth is not None and not isinstance(picture, DecodeError):
-                    picture = millimetres(cast(Planes, picture), column.depth, column.holds_images)
+                    picture = millimetres(as_planes(picture), column.depth, column.holds_images)
                 if isinstance(picture, DecodeError):
                     result.failures.append(Failure(slots[frame], picture))
                 else:
-                    kind = writer.put(cast(Planes, picture), slots[frame])
+                    kind = writer.put(picture, slots[frame])
                     result.written.setdefault(kind, []).extend(slots[frame])
                     written.append(frame)
                 left.remove(frame)

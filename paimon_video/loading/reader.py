@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
 import numpy as np
 
@@ -19,7 +18,6 @@ from paimon_video.decode.backend import backend_of
 from paimon_video.decode.cache.store import FrameCache
 from paimon_video.decode.frames import Request
 from paimon_video.decode.job import Column
-from paimon_video.decode.planes import Planes
 from paimon_video.decode.target import PictureType, type_of
 from paimon_video.decode.video_decoder import damage_in
 from paimon_video.decode.videos import Video, Videos
@@ -222,5 +220,5 @@ class RowReader:
             Request(where, start_frames[:8].tolist(), options)
         ):
             if not isinstance(picture, DecodeError):
-                return type_of(cast(Planes, picture))
+                return type_of(picture)
         return None

@@ -1,10 +1,13 @@
 """What differs between releases of PyAV. LeRobot pins release 15."""
 
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import av
 from av.video.codeccontext import VideoCodecContext
 from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
 
 HAS_SIDE_DATA = hasattr(av.Packet, "has_sidedata")
 
@@ -26,21 +29,33 @@ def set_reorder_depth(context: VideoCodecContext, depth: int) -> None:
         context.options = {**context.options, "strict": "strict"}
 
 
-def reformat(
-    reformatter: VideoReformatter, frame: av.VideoFrame, width: int, height: int, layout: str
-) -> av.VideoFrame:
-    """Convert a frame by its own colour tags."""
-    if _FOLLOWS_COLOUR_TAGS:
-        # More threads would hang a child that is forked later.
-        return reformatter.reformat(frame, width, height, layout, threads=1)
-    return reformatter.reformat(frame, width, height, layout, **_colour_tags(frame, layout))
+def reformatting(
+    name: str, colorspace: int, levels: int, width: int, height: int, layout: str
+) -> Callable[[av.VideoFrame], av.VideoFrame]:
+    """Return what converts frames of one pixel format and colour tags, by those tags."""
+    # More threads would hang a child that is forked later.
+    more = (
+        {"threads": 1} if _FOLLOWS_COLOUR_TAGS else _colour_tags(name, colorspace, levels, layout)
+    )
+    to: Any = av.VideoFormat(layout)
+    return partial(VideoReformatter().reformat, width=width, height=height, format=to, **more)
 
 
-def _colour_tags(frame: av.VideoFrame, layout: str) -> dict[str, Any]:
+class ToRgb:
+    """Converts frames to `[H, W, 3]` arrays of their own size."""
+
+    def __init__(self) -> None:
+        self._reformatting = cache(reformatting)
+
+    def __call__(self, frame: av.VideoFrame) -> NDArray[Any]:
+        tags = frame.format.name, frame.colorspace, frame.color_range
+        return self._reformatting(*tags, frame.width, frame.height, "rgb24")(frame).to_ndarray()
+
+
+def _colour_tags(name: str, colorspace: int, levels: int, layout: str) -> dict[str, Any]:
     """Older releases assume limited BT.601 unless the source and the destination differ."""
-    name = frame.format.name
-    matrix = frame.colorspace if frame.colorspace in _OTHER_MATRICES else _BT601
-    is_full = frame.color_range == _FULL or name.startswith("yuvj")
+    matrix = colorspace if colorspace in _OTHER_MATRICES else _BT601
+    is_full = levels == _FULL or name.startswith("yuvj")
     if not name.startswith(("yuv", "nv", "uyvy", "yuyv")) or (matrix == _BT601 and not is_full):
         return {}
     return {

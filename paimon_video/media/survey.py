@@ -10,7 +10,6 @@ from typing import Any
 import av
 import numpy as np
 from av.video.codeccontext import VideoCodecContext
-from av.video.reformatter import VideoReformatter
 
 from paimon_video.errors import DecodeError
 from paimon_video.media import compat
@@ -26,14 +25,13 @@ from paimon_video.media.source import ByteSource, demux, open_stream
 class _PlainDecode:
     """What one decode from start to end gave."""
 
-    reformatter: VideoReformatter = field(default_factory=VideoReformatter)
+    to_rgb: compat.ToRgb = field(default_factory=compat.ToRgb)
     order: list[int] = field(default_factory=list)  # The packet of each frame.
     checksums: dict[int, int] = field(default_factory=dict)  # By packet.
     damaged: set[int] = field(default_factory=set)
 
     def checksum(self, frame: av.VideoFrame) -> int:
-        rgb = compat.reformat(self.reformatter, frame, frame.width, frame.height, "rgb24")
-        return zlib.crc32(np.ascontiguousarray(rgb.to_ndarray()).data)
+        return zlib.crc32(np.ascontiguousarray(self.to_rgb(frame)).data)
 
     def feed(self, context: VideoCodecContext, packet: Any) -> list[av.VideoFrame]:
         try:

@@ -18,13 +18,15 @@ from paimon_video import checks
 from paimon_video.decode.planes import plane_array
 from paimon_video.errors import ArgumentError, DataError
 from paimon_video.media.codec import CodecSetup, make_packet, open_decoder
-from paimon_video.media.compat import reformat, to_limited_yuv
+from paimon_video.media.compat import ToRgb, to_limited_yuv
 
 _X265 = "log-level=error:open-gop=0:bframes=0:scenecut=0:pools=none:frame-threads=1"
 _ENCODERS = {
     "h264": ("libx264", {"bf": "0", "tune": "fastdecode", "sc_threshold": "0"}),
     "hevc": ("libx265", {"x265-params": _X265}),
     "av1": ("libsvtav1", {"preset": "10"}),
+    # No intra prediction, deblocking or arithmetic coding, so it decodes fastest.
+    "mpeg4": ("mpeg4", {"bf": "0", "sc_threshold": "1000000000"}),
 }
 _BT601, _LIMITED = 6, 1
 _X265_BLOCK = 64  # In a picture no wider than one block, x265 predicts wrong pixels.
@@ -61,9 +63,18 @@ class Encoding:
             return "hevc", "gray12le"
         if shape[1] % 2 == shape[2] % 2 == 0:
             return self.codec, "yuv420p"
-        if self.codec == "av1":
-            raise ArgumentError(f"AV1 needs an even height and width, not {list(shape[1:])}.")
+        if self.codec in ("av1", "mpeg4"):
+            raise ArgumentError(
+                f"{self.codec.upper()} needs an even height and width, not {list(shape[1:])}."
+            )
         return self.codec, "yuv444p"
+
+    def _quality(self) -> dict[str, str]:
+        if self.codec != "mpeg4":
+            return {"crf": str(self.crf)}
+        # It has no crf. A quantizer of 4 is about as good as x264's 23, where 6 more doubles it.
+        quantizer = str(min(max(round(4 * 2 ** ((self.crf - 23) / 6)), 1), 31))
+        return {"qmin": quantizer, "qmax": quantizer}
 
     def encode(self, pictures: Iterator[NDArray[Any]], fps: float, path: Path) -> Loss:
         """Take RGB pictures, or 12-bit depth codes, which are kept without loss."""
@@ -71,7 +82,7 @@ class Encoding:
         codec, layout = self.format_of(first.shape)
         name, options = _ENCODERS[codec]
         is_depth = len(first) == 1
-        quality = {"x265-params": f"{_X265}:lossless=1"} if is_depth else {"crf": str(self.crf)}
+        quality = {"x265-params": f"{_X265}:lossless=1"} if is_depth else self._quality()
         gop = 1 if codec == "hevc" and first.shape[2] <= _X265_BLOCK else self.gop
         rate = Fraction(fps).limit_denominator(1001)
         try:
@@ -123,7 +134,7 @@ class _Meter:
     def __init__(self, codec: str, stream: Any) -> None:
         self._codec, self._stream = codec, stream
         self._decoder: Any = None
-        self._reformatter = VideoReformatter()
+        self._to_rgb = ToRgb()
         self.originals: deque[NDArray[Any]] = deque()
         self.loss = Loss()
 
@@ -137,7 +148,6 @@ class _Meter:
             if len(original) == 1:
                 found = plane_array(frame.planes[0], "<u2")[None]
             else:
-                rgb = reformat(self._reformatter, frame, frame.width, frame.height, "rgb24")
-                found = rgb.to_ndarray().transpose(2, 0, 1)
+                found = self._to_rgb(frame).transpose(2, 0, 1)
             error = np.square(np.subtract(found, original, dtype=np.float32)).sum(dtype=float)
             self.loss = self.loss.plus(Loss(float(error), original.size))

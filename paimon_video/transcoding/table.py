@@ -43,7 +43,7 @@ def transcode(
     location: Location,
     *,
     size: int | tuple[int, int] | None = None,
-    codec: Literal["h264", "hevc", "av1"] = "h264",
+    codec: Literal["h264", "hevc", "av1", "mpeg4"] = "h264",
     gop: int = 2,
     crf: int = 23,
     decode: Mapping[str, Decode] | None = None,
@@ -60,6 +60,7 @@ def transcode(
 
     Args:
         size: as for `Decode`.
+        codec: "mpeg4" is the quickest to decode, for somewhat more bytes than "h264".
         gop: frames from one keyframe to the next. Short is quick to read in uniform order.
         crf: the encoder's quality; lower is better and larger.
         decode: names further columns, of paths, whole videos or images, that become video columns.

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from paimon_video.decode.cache.disk import CachedColumn
 from paimon_video.decode.cache.frame_file import FrameFile
-from paimon_video.decode.convert import Yuv
 from paimon_video.decode.counts import Counts
 from paimon_video.decode.frames import Frames, Outcome, Request
 from paimon_video.decode.videos import Videos
@@ -14,18 +13,14 @@ from paimon_video.errors import DecodeError
 
 
 class CachedFrames:
-    """A miss caches all of its GOP that the dataset uses, so that no later miss decodes it again.
-
-    4:2:0 video at its own size is kept as YUV, in half the bytes, and converted when it is read.
-    """
+    """A miss caches all of its GOP that the dataset uses, so no later miss decodes it again."""
 
     def __init__(self, inner: Frames, column: CachedColumn, videos: Videos, counts: Counts) -> None:
         self._inner, self._column, self._videos, self._counts = inner, column, videos, counts
 
     def pictures(self, request: Request) -> Iterator[tuple[int, Outcome]]:
         with self._column.file(request.video) as file:
-            for frame, picture in self._stored_or_decoded(request, file):
-                yield frame, picture.to_rgb() if isinstance(picture, Yuv) else picture
+            yield from self._stored_or_decoded(request, file)
 
     def _stored_or_decoded(
         self, request: Request, file: FrameFile
@@ -61,7 +56,7 @@ class CachedFrames:
         if not needed:
             return
         frames = sorted(needed | (self._column.shown(request.video, gop) - file.listed(gop)))
-        whole = Request(request.video, frames, request.options, follows=False, takes_yuv=True)
+        whole = Request(request.video, frames, request.options, follows=False)
         for frame, picture in self._inner.pictures(whole):
             if not isinstance(picture, DecodeError):
                 self._column.disk.put(file, frame, picture, frame_count)

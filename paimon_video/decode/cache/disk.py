@@ -16,8 +16,7 @@ import xxhash
 from paimon_video.decode.cache import packet_file
 from paimon_video.decode.cache.frame_file import LAYOUT, FrameFile, to_record
 from paimon_video.decode.cache.store import FrameCache, Store
-from paimon_video.decode.convert import Yuv
-from paimon_video.decode.planes import Planes
+from paimon_video.decode.yuv import Picture
 from paimon_video.media.packets import PacketTable
 from paimon_video.options import Decode
 from paimon_video.storage.encoded import Encoded, VideoCells
@@ -120,7 +119,7 @@ class DiskCache:
         self._write(lambda: self.store.create(name, data, limit), len(data), limit)
         return table
 
-    def put(self, file: FrameFile, frame: int, picture: Planes | Yuv, frame_count: int) -> None:
+    def put(self, file: FrameFile, frame: int, picture: Picture, frame_count: int) -> None:
         if self.is_full:
             return
         limit, record = int(self.store.max_bytes * _SHARE_FOR_FRAMES), to_record(picture)

@@ -20,8 +20,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from paimon_video.decode.cache.store import Store, write_all
-from paimon_video.decode.convert import Yuv, YuvTags
-from paimon_video.decode.planes import Planes
+from paimon_video.decode.colours import FrameKind
+from paimon_video.decode.yuv import Picture, Yuv
 from paimon_video.media.codec import Orientation
 
 LAYOUT = 2  # Raise it whenever a record or a decoded pixel changes. Older files are then evicted.
@@ -36,11 +36,12 @@ _DTYPES = {1: np.uint8, 2: np.uint16, 4: np.float32}
 _TOUCH_SECONDS = 0.5
 
 
-def to_record(picture: Planes | Yuv) -> NDArray[np.uint8]:
+def to_record(picture: Picture) -> NDArray[np.uint8]:
     """Return a picture's record, still without its checksum."""
     if isinstance(picture, Yuv):
-        planes, (*colours, orientation) = picture.planes(), picture.tags
-        shape: tuple[Any, ...] = 0, *planes[0].shape, 1, *colours, *orientation
+        layout, height, width, *colours = picture.kind
+        planes, tags = picture.planes(), (layout == "yuvj420p", *colours, *picture.orientation)
+        shape: tuple[Any, ...] = 0, height, width, 1, *tags
     else:
         planes = tuple(picture)
         shape = len(planes), *planes[0].shape, planes[0].itemsize, *bytes(6)
@@ -95,7 +96,7 @@ class FrameFile:
         is_there = (offsets > 0) & (offsets < os.fstat(self._handle).st_size)
         return set((np.flatnonzero(is_there) + frames.start).tolist())
 
-    def get(self, frames: Iterable[int]) -> Iterator[tuple[int, Planes | Yuv]]:
+    def get(self, frames: Iterable[int]) -> Iterator[tuple[int, Picture]]:
         """Yield those of `frames` whose records are whole."""
         for frame in frames:
             try:
@@ -105,7 +106,7 @@ class FrameFile:
             if picture is not None:
                 yield frame, picture
 
-    def _read(self, frame: int) -> Planes | Yuv | None:
+    def _read(self, frame: int) -> Picture | None:
         (offset,) = _ENTRY.unpack(os.pread(self._handle, _ENTRY.size, _entry_at(frame)))
         if not offset:
             return None
@@ -121,8 +122,8 @@ class FrameFile:
         if channels:
             return record[_PREFIX:].view(_DTYPES[itemsize]).reshape(channels, height, width)
         is_jpeg, colorspace, levels, *turns = tags
-        described = YuvTags(is_jpeg, colorspace, levels, Orientation(*turns))
-        return Yuv.from_samples(record[_PREFIX:].reshape(-1, width), described)
+        kind = FrameKind("yuvj420p" if is_jpeg else "yuv420p", height, width, colorspace, levels)
+        return Yuv(record[_PREFIX:], kind, Orientation(*turns))
 
     def _checksum(self, record: NDArray[np.uint8], frame: int) -> bytes:
         seed = (self._identity + frame) % 2**64

@@ -21,6 +21,7 @@ from paimon_video.decode.target import Shape
 
 _REGION_BYTES = 1 << 40
 _FILE_BYTES = 1 << 62
+_CLOSE_ON_EXEC = 1
 
 # The buffers of this process by number, which is all that a message says of one.
 BUFFERS: MutableMapping[int, "SharedBuffer"] = weakref.WeakValueDictionary()
@@ -61,7 +62,11 @@ class SharedFile:
 
     @classmethod
     def create(cls) -> "SharedFile":
-        file = cls(os.memfd_create("paimon-video"))
+        # Conda's Python is built without os.memfd_create.
+        handle = _libc().memfd_create(b"paimon-video", _CLOSE_ON_EXEC)
+        if handle < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        file = cls(handle)
         os.ftruncate(file.handle, _FILE_BYTES)
         return file
 
