@@ -1,47 +1,61 @@
 """A temporary file for what is too large to keep in memory."""
 
-import contextlib
 import os
 import tempfile
+import uuid
 import weakref
 from typing import Any
 
+from paimon_video.errors import StorageError
 from paimon_video.storage.errors import storage_errors
 
 DOING = "Cannot keep the table's large columns in TMPDIR"
 
 
 class Spill:
-    """Removed when its first owner is gone. Copies that are open by then go on working."""
+    """It has no name in any folder, so it goes with its last user, however that process ends.
+
+    An unpickled copy opens it through the process that pickled it. If that cannot be done, as on
+    another machine, the copy `is_lost`.
+    """
 
     def __init__(self, suffix: str) -> None:
         with storage_errors(DOING):
-            self._handle, self.path = tempfile.mkstemp(suffix, "paimon-video-")
+            self._handle, path = tempfile.mkstemp(suffix, f"paimon-video-{uuid.uuid4().hex}-")
+            weakref.finalize(self, os.close, self._handle)
+            os.remove(path)
+        self._name = os.path.basename(path)
         self.size = 0
         self.is_lost = False
-        weakref.finalize(self, _close, self._handle, self.path, os.getpid())
+
+    @property
+    def path(self) -> str:
+        """A path that opens it, in this process."""
+        return f"/dev/fd/{self._handle}"
 
     def append(self, data: Any) -> None:
         with storage_errors(DOING), open(self._handle, "ab", closefd=False) as file:
             self.size += file.write(data)
 
     def read(self, offset: int, length: int) -> bytes:
+        if self.is_lost:
+            raise StorageError(
+                "This process cannot open the temporary copy of the table's BINARY column. "
+                "Pass processes=False."
+            )
         return os.pread(self._handle, length, offset)
 
-    def __getstate__(self) -> tuple[str, int]:
-        return self.path, self.size
+    def __getstate__(self) -> tuple[str, str, int]:
+        return f"/proc/{os.getpid()}/fd/{self._handle}", self._name, self.size
 
-    def __setstate__(self, state: tuple[str, int]) -> None:
-        self.path, self.size = state
+    def __setstate__(self, state: tuple[str, str, int]) -> None:
+        link, self._name, self.size = state
+        self._handle, self.is_lost = -1, True
         try:
-            self._handle, self.is_lost = os.open(self.path, os.O_RDONLY), False
-            weakref.finalize(self, os.close, self._handle)
-        except FileNotFoundError:  # Its owner is gone, or is on another machine.
-            self.is_lost = True
-
-
-def _close(handle: int, path: str, owner: int) -> None:
-    os.close(handle)
-    if os.getpid() == owner:
-        with contextlib.suppress(OSError):
-            os.remove(path)
+            # By now the number may stand for anything, so look before opening it, and after.
+            if self._name in os.readlink(link):
+                self._handle = os.open(link, os.O_RDONLY | os.O_NONBLOCK)
+                weakref.finalize(self, os.close, self._handle)
+                self.is_lost = self._name not in os.readlink(f"/proc/self/fd/{self._handle}")
+        except OSError:
+            pass

@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
+import paimon_video as pv
 from tests.support import clips, tables
 from tests.support.needs import HAS_OLD_PYAV, need
 from tests.support.truth import assert_frames, decoded_frames, plain_decode
@@ -37,6 +38,14 @@ def ours(path, tmp_path_factory):
 
 def read(dataset, numbers):
     return [sample["video"][0] for sample in dataset.__getitems__(numbers)]
+
+
+def test_the_cache_gives_the_same_frames(path, ours, tmp_path):
+    numbers = range(min(len(plain_decode(path)), 14))
+    shown = ours.scan().where(f"frame_index < {len(numbers)}")
+    dataset = tables.single_frames(shown, cache=pv.FrameCache(tmp_path, 1 << 30))
+    for _ in ("written", "read"):
+        assert_frames(read(dataset, numbers), path, numbers)
 
 
 def test_any_order_of_access(path, ours, backend):

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import paimon_video as pv
 from paimon_video.datasets.windows import source_of
 from tests.support import awkward, clips, tables
 from tests.support.truth import assert_frames
@@ -81,3 +82,10 @@ def test_pool_is_bounded_in_bytes_and_open_files(tmp_path):
         assert_frames(dataset[episode * 40 + 30]["video"], path, [30])
         assert 0 < worker_of(dataset).pool.idle_bytes <= 2 << 20
     assert len(os.listdir("/proc/self/fd")) <= before + 3
+
+
+def test_a_few_tiny_videos_keep_few_decoders(long_gop, tmp_path):
+    dataset = tables.single_frames(tables.repeated(tmp_path, long_gop[0], 10, 200))
+    loader = pv.WindowLoader(dataset, 1, shuffle=True)
+    list(loader)
+    assert 10 <= loader.stats()["decoders_open"] <= 100

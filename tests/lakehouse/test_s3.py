@@ -13,6 +13,7 @@ import paimon_video as pv
 from paimon_video.storage import files
 from paimon_video.writing import lock
 from tests.support import clips, rest, robots, s3, tables
+from tests.support.helpers import started_by
 from tests.support.needs import need
 from tests.support.truth import assert_frames, plain_decode
 
@@ -57,13 +58,19 @@ def assert_right(batches, count):
 
 
 @pytest.mark.parametrize("way", ["uniform", "local", "cache"])
-def test_reads_overlap(proxy, tmp_path, way):
+@pytest.mark.parametrize("processes", [False, True])
+def test_reads_overlap(proxy, tmp_path, way, processes):
     dataset = windows(proxy, cache=pv.FrameCache(tmp_path, 1e8) if way == "cache" else None)
     proxy.reset()
     proxy.delay.value = 0.02
-    loader = pv.WindowLoader(dataset, 16, shuffle="local" if way == "local" else True, threads=1)
-    assert_right(loader, len(dataset))
-    assert proxy.most_at_once.value > 2
+    shuffle = "local" if way == "local" else True
+    loader = pv.WindowLoader(dataset, 16, shuffle=shuffle, threads=1, processes=processes)
+    _, helpers = started_by(lambda: assert_right(loader, len(dataset)))
+    assert proxy.most_at_once.value > 2 and loader.stats()["read_requests"] > 2
+    assert len(helpers) == processes
+    for helper in helpers:
+        assert s3.SECRET not in repr([helper.cmdline(), helper.environ()])
+        assert helper.memory_info().rss < 150e6
 
 
 def test_only_the_header_and_the_packets_needed_are_fetched(proxy):

@@ -1,5 +1,7 @@
 """On a dataset ten times the budget: little waste and well-mixed batches."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -29,11 +31,16 @@ def episodes_per_batch(loader):
 
 
 @pytest.mark.parametrize(("size", "stride"), [(2, 1), (8, 8)])
-def test_waste_and_mixing(source, size, stride):
+@pytest.mark.parametrize("processes", [False, True])
+def test_waste_and_mixing(source, size, stride, processes, caplog):
     path, table = source
     window = {"window_size": size, "stride": stride}
     loader = pv.WindowLoader(
-        tables.single_frames(table, **window), BATCH, shuffle="local", memory=BUDGET
+        tables.single_frames(table, **window),
+        BATCH,
+        shuffle="local",
+        memory=BUDGET,
+        processes=processes,
     )
     batches = []
     for batch in loader:
@@ -46,6 +53,29 @@ def test_waste_and_mixing(source, size, stride):
     plain = pv.ContiguousWindowDataset(table, columns="step", **window)
     uniform = episodes_per_batch(pv.WindowLoader(plain, BATCH, shuffle=True))
     assert episodes_per_batch(batches) >= 0.85 * uniform
+    assert not caplog.text
+
+
+def test_distant_offsets_are_stretches_of_their_own(source, caplog):
+    path, table = source
+    dataset = tables.single_frames(table, frame_offsets={"video": [-60, 0]}, boundary="pad")
+    loader = pv.WindowLoader(dataset, BATCH, shuffle="local", memory=2 * BUDGET)
+    batches = []
+    for batch in loader:
+        for frames, anchor in zip(batch.pop("video"), batch["frame_index"].tolist(), strict=True):
+            assert_frames(frames, path, [max(anchor - 60, 0), anchor])
+        batches.append(batch)
+    assert episodes_per_batch(batches) > 11 and not caplog.text  # A uniform shuffle gives 13.3.
+    assert loader.stats()["frames_decoded"] <= 2 * EPISODES * FRAMES
+
+
+def test_poor_mixing_gets_one_warning(source, caplog):
+    dataset = tables.single_frames(source[1], window_size=60)
+    sampler = pv.WindowSampler(dataset, BATCH, shuffle="local", memory=BUDGET)
+    found = np.mean([len({index // 37 for index in batch}) for batch in sampler])
+    list(sampler)
+    (said,) = re.findall(r"draws on (\S+) episodes.*Raise memory=", caplog.text)
+    assert found < 6 and float(said) == pytest.approx(found, abs=0.5)
 
 
 def test_an_epoch_does_not_run_from_the_starts_of_episodes_to_their_ends(source):

@@ -1,8 +1,10 @@
 """Which rows a dataset sees."""
 
+import gc
 import json
 import pickle
 
+import psutil
 import pyarrow as pa
 import pytest
 from pypaimon import CatalogFactory, Schema
@@ -98,6 +100,10 @@ def test_row_filters_and_masks_of_the_catalog_hold(tmp_path, monkeypatch):
 
 
 def test_large_columns_are_memory_mapped(tmp_path, monkeypatch):
+    def spilled():
+        gc.collect()
+        return {m.path for m in psutil.Process().memory_maps() if f"{tmp_path}/paimon-" in m.path}
+
     monkeypatch.setattr(values, "_MAX_BYTES_IN_MEMORY", 10)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     table = tables.create(tmp_path, [*tables.KEYS, ("x", pa.int64())], {"read.batch-size": "3"})
@@ -108,9 +114,11 @@ def test_large_columns_are_memory_mapped(tmp_path, monkeypatch):
     assert [sample["x"] for sample in dataset[:]] == truth
     pickled = pickle.dumps(dataset)
     assert [sample["x"] for sample in pickle.loads(pickled)[:]] == truth
-    assert len(list(tmp_path.glob("*.arrow"))) == 1
+    assert len(spilled()) == 1 and not list(tmp_path.glob("*.arrow"))
     del dataset
-    assert not list(tmp_path.glob("*.arrow"))
+    assert not spilled()
+    other = pv.ContiguousWindowDataset(table.scan().where("episode_index = 1"))  # Same descriptor.
+    assert other[0]["x"] == [8]
     assert [sample["x"] for sample in pickle.loads(pickled)[:]] == truth
 
 

@@ -1,5 +1,6 @@
 """Runs jobs in a helper process for each core."""
 
+import itertools
 import pickle
 import sys
 from collections import Counter
@@ -79,7 +80,7 @@ class _HelperRun:
     def __init__(self, team: Team, helpers: list[Helper]) -> None:
         self._team, self._helpers = team, helpers
         self._pass = team.passes.begin()
-        self._calls = 0
+        self._calls = itertools.count()
 
     @property
     def speeds(self) -> Sequence[float]:
@@ -109,13 +110,13 @@ class _HelperRun:
         out, seeds, sent = self._team.buffers.lend(Calling, is_final=False), keys.seeds(), []
         lent, count = self._team.buffers.lent(), len(self._helpers)
         parts = np.array_split(np.arange(len(samples)), min(count, len(samples)))
+        first = next(self._calls) * len(parts)  # Small batches go to other helpers each time.
         for region, part in enumerate(parts):
             own = slice(part[0], part[-1] + 1)
             packed, used = packing.pack(samples[own], lent)
             buffers = [out, *(BUFFERS[number] for number in used)]
             calling = Calling(packed, seeds[own], out.number, region)
-            self._calls += 1
-            helper = self._helpers[self._calls % count]
+            helper = self._helpers[(first + region) % count]
             helper.submit(ticket := Ticket(self._pass, calling, buffers, functions))
             sent.append((helper, ticket))
         del lent

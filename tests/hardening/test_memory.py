@@ -1,0 +1,90 @@
+"""`memory=` holds in resident bytes, as the kernel counts them, helpers included."""
+
+import json
+
+import pytest
+
+from tests.support import awkward, tables
+from tests.support.helpers import on_linux, script
+
+pytestmark = on_linux
+
+MB = 1 << 20
+BASE_OF_A_PASS = 16 * MB  # As docs/loading.md states it.
+
+# A page that several processes share counts once. The base is taken with the helpers idle.
+MEASURE = """
+    import gc, itertools, json, sys, threading
+    import psutil
+    import paimon_video as pv
+
+    def resident(processes):
+        return sum(process.memory_full_info().pss for process in processes)
+
+    location, window, settings, count = json.loads(sys.argv[1])
+    me = psutil.Process()
+    tiny = pv.ContiguousWindowDataset(sys.argv[2], columns="video")
+    list(idle := pv.WindowLoader(tiny, 1, processes=settings["processes"], threads=2))
+    dataset = pv.ContiguousWindowDataset(location, columns="video", **window)
+    gc.collect()
+    base = resident([me, *me.children()])
+    del idle
+    peak, done = 0, threading.Event()
+
+    def watch():
+        global peak
+        while not done.wait(0.1):
+            peak = max(peak, resident([me, *me.children()]))
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    loader = pv.WindowLoader(dataset, threads=2, **settings)
+    try:
+        for batch in itertools.islice(loader, count):
+            batch["video"].max()
+    finally:
+        done.set()
+        watcher.join()
+    print(max(peak, resident([me, *me.children()])) - base)
+"""
+
+DEEP_HEVC = awkward.Clip(
+    "libx265",
+    {"preset": "ultrafast", "x265-params": "log-level=none:keyint=60:bframes=3:ref=3"},
+    pix_fmt="yuv420p10le",
+    size=(960, 540),
+)
+MANY_REFERENCES = awkward.Clip(options=awkward.x264("ref=16", gop=60), size=(640, 360))
+SHORT_GOP = awkward.Clip("libsvtav1", awkward.svt(2), size=(320, 240))
+TINY = awkward.Clip(size=(16, 16), frames=6000)
+
+# The clip, its copies, the window, the batch size, `memory` in MB, and the batches to read.
+CASES = {
+    "10-bit HEVC": (DEEP_HEVC, 60, {"window_size": 2}, 4, 256, 60),
+    "16 references": (MANY_REFERENCES, 60, {"window_size": 2}, 4, 128, 100),
+    "held frames": (SHORT_GOP, 60, {"window_size": 4}, 16, 128, 150),
+    "dense windows": (TINY, 4, {"window_size": 1000}, 4, 64, 100),
+}
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request, tmp_path_factory):
+    clip, copies, *rest = CASES[request.param]
+    folder = tmp_path_factory.mktemp("memory")
+    awkward.encode(folder / "clip.mp4", clip)
+    awkward.encode(folder / "tiny.mp4", awkward.Clip(size=(16, 16), frames=4))
+    tiny = tables.imported(folder / "tiny", folder / "tiny.mp4").raw_table.table_path
+    table = tables.repeated(folder, folder / "clip.mp4", copies, clip.frames)
+    return table.raw_table.table_path, tiny, *rest
+
+
+@pytest.mark.parametrize("processes", [True, False])
+@pytest.mark.parametrize("shuffle", [True, "local"])
+def test_memory_holds(case, tmp_path, shuffle, processes):
+    location, tiny, window, batch_size, memory, count = case
+    settings = {"batch_size": batch_size, "shuffle": shuffle, "processes": processes}
+    settings["memory"] = memory * MB
+    with script(tmp_path, MEASURE, json.dumps([location, window, settings, count]), tiny) as run:
+        used = int(run.communicate(timeout=240)[0])
+    print(f"{used / MB:.0f} MB of {memory}")
+    assert used <= 1.15 * memory * MB + BASE_OF_A_PASS
