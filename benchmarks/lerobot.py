@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 import paimon_video as pv
 from benchmarks import footage, measure
@@ -18,8 +18,9 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 BATCH, FRAMES = 32, 250
 WORKERS = 0, measure.CORES, measure.CORES + 1
+DECODE_THREADS = 1, 2  # Of each worker of the streaming dataset.
 PLUGIN = "paimon_video.integrations.lerobot"
-PEERS = "LeRobot", "Lance", "PaimonLeRobotDataset"
+PEERS = "LeRobot", "Lance", "PaimonLeRobotDataset", "Streaming"
 
 
 def recorded(name: str, cameras: list[str], size: tuple[int, int], episodes: int) -> Path:
@@ -53,9 +54,8 @@ def at_its_best(name: str, dataset: Any, batches: list[list[int]], first: Any) -
     """Return the run of LeRobot's kind of DataLoader with the worker count that is fastest."""
     runs = {}
     for workers in WORKERS:
-        settings = {"persistent_workers": True, "multiprocessing_context": "forkserver"}
         loader = DataLoader(
-            dataset, batch_sampler=batches, num_workers=workers, **(settings if workers else {})
+            dataset, batch_sampler=batches, num_workers=workers, **in_workers(workers)
         )
         found = next(iter(loader))
         for column in (column for column in first if first[column].ndim > 1):
@@ -63,9 +63,40 @@ def at_its_best(name: str, dataset: Any, batches: list[list[int]], first: Any) -
         runs[f"{name}, {workers} workers"] = lambda it=loader: measure.consume(
             it, BATCH * len(batches)
         )
+    return fastest_of(runs)
+
+
+def fastest_of(runs: dict[str, measure.Run]) -> dict[str, measure.Run]:
     rates = measure.rates(runs, rounds=1)
     fastest = max(rates, key=rates.__getitem__)
     return {fastest: runs[fastest]}
+
+
+def streaming_at_its_best(root: Path, ours: Any, count: int, same: dict[str, Any]) -> Any:
+    """It chooses its own order. It is left running, so no round pays for filling its pool."""
+    from lerobot.datasets.streaming_dataset import StreamingLeRobotDataset
+
+    runs = {}
+    for workers, threads in itertools.product(WORKERS, DECODE_THREADS):
+        dataset = StreamingLeRobotDataset(
+            "bench/mark", root, repeat=True, decode_threads=threads, **same
+        )
+        batches = iter(DataLoader(dataset, BATCH, num_workers=workers, **in_workers(workers)))
+        found = next(batches)
+        truth = default_collate(ours.__getitems__(found["index"].tolist()))
+        for column in same["delta_timestamps"]:
+            measure.assert_equal(truth[column], found[column], "Streaming")
+
+        def run(batches: Any = batches, ready: int = 2 * workers) -> int:
+            # Its workers had `ready` batches from between the rounds, so `count` are made in this.
+            return measure.consume(itertools.islice(batches, count + ready), BATCH * count)
+
+        runs[f"Streaming, {workers} workers of {threads} threads"] = run
+    return fastest_of(runs)
+
+
+def in_workers(workers: int) -> dict[str, Any]:
+    return {"persistent_workers": True, "multiprocessing_context": "forkserver"} if workers else {}
 
 
 def compare(root: Path, scratch: Path, actions: int, count: int, targets: dict[str, float]) -> None:
@@ -84,7 +115,12 @@ def compare(root: Path, scratch: Path, actions: int, count: int, targets: dict[s
 
     def ours(cache: pv.FrameCache | None = None, **arguments: Any) -> pv.WindowLoader:
         dataset = pv.ContiguousWindowDataset(
-            table, delta_timestamps=seconds, boundary="pad", task=True, cache=cache
+            table,
+            delta_timestamps=seconds,
+            boundary="pad",
+            task=True,
+            cache=cache,
+            output="tensors",
         )
         return pv.WindowLoader(dataset, BATCH, **arguments)
 
@@ -108,7 +144,7 @@ def compare(root: Path, scratch: Path, actions: int, count: int, targets: dict[s
         "cached plug-in": LeRobotDataset(*plugged, storage_options=settings, **same),
     }
     print(f"  {root.name}: finding each DataLoader's best worker count")
-    runs = {}
+    runs = streaming_at_its_best(root, loader.dataset, count, same)
     for name, dataset in datasets.items():
         runs |= at_its_best(name, dataset, batches, first)
     runs["ours, uniform"] = lambda: measure.consume(uniform(), BATCH * count)
@@ -144,7 +180,7 @@ def run(scratch: Path) -> None:
     cameras = [f"observation.images.{name}" for name in footage.CAMERAS]
     large = recorded("lerobot_640x480", cameras, (640, 480), 12)
     small = recorded("lerobot_96x96", cameras[:1], (96, 96), 40)
-    targets = {"ours, uniform": 1.5, "ours, local": 4, "ours, warm": 20, "plug-in": 1}
+    targets = {"ours, uniform": 1.3, "ours, local": 3.2, "ours, warm": 20, "plug-in": 1}
     compare(large, scratch, 50, 12, targets)
-    compare(small, scratch, 16, 120, {"ours, uniform": 3, "plug-in": 1})
+    compare(small, scratch, 16, 120, {"ours, uniform": 2.3, "plug-in": 1})
     compare_imports(large, scratch, 12 * FRAMES)

@@ -11,9 +11,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch.utils.data import DataLoader
 
@@ -94,9 +94,16 @@ def report(what: str, ratio: float, target: float) -> None:
     print(f"  => {what}: {ratio:.2f}× (target {target:g}×, {verdict})", flush=True)
 
 
+def report_at_most(what: str, found: float, target: float) -> None:
+    verdict = "met" if found <= target else "MISSED"
+    print(f"  => {what}: {found:.3g} (target {target:g} at most, {verdict})", flush=True)
+
+
 def resident() -> int:
+    """Return the bytes of this process and its helpers. A page that they share counts once."""
     gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+    me = psutil.Process()
+    return sum(process.memory_full_info().pss for process in (me, *me.children()))
 
 
 def in_a_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,6 +1,7 @@
 """Two 640×480 AV1 cameras with GOP 2: 2 frames of each and 50 actions a sample, batch 32."""
 
 import itertools
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,11 @@ def bare_loop(episodes: list[pv.Episode]) -> Callable[[], measure.ReadBatch]:
     return make
 
 
+def first_epoch(loader: pv.WindowLoader, cache: Path) -> int:
+    shutil.rmtree(cache)
+    return measure.consume(loader, len(loader.dataset))
+
+
 def run(scratch: Path) -> None:
     episodes = footage.robot_episodes()
     table = footage.table(episodes, scratch)
@@ -103,11 +109,14 @@ def run(scratch: Path) -> None:
     measure.consume(cached, 0)
     cached.set_epoch(0)
     check(next(iter(cached)), "The cache")
+    empty = pv.FrameCache(scratch / "cold", 2 * DECODED_BYTES)
+    cold = pv.WindowLoader(dataset(table, cache=empty), BATCH, shuffle=True)
     mixed = next(iter(local))
     check(readers["pypaimon with PyAV"]()(indices_of(mixed)), "Local shuffle", mixed)
     local.stats(reset=True)
     runs["ours, local shuffle"] = measure.whole_epoch(local)
     runs["ours, warm cache"] = measure.whole_epoch(cached)
+    runs["ours, first epoch with a cache"] = lambda: first_epoch(cold, scratch / "cold")
     rates = measure.rates(runs)
     measure.save("robot", rates)
     ours = rates["ours, uniform"]
@@ -115,5 +124,10 @@ def run(scratch: Path) -> None:
     measure.report("uniform, against the bare loop", ours / rates["bare loop"], 0.85)
     measure.report("local shuffle, against uniform", rates["ours, local shuffle"] / ours, 2.3)
     measure.report("warm cache, against uniform", rates["ours, warm cache"] / ours, 12)
+    filling = rates["ours, first epoch with a cache"] / rates["ours, local shuffle"]
+    measure.report("the first epoch with a cache, against local shuffle", filling, 0.75)
+    stored = sum(path.stat().st_size for path in (scratch / "cache").rglob("*.frames"))
+    print(f"  => the cache takes {3 * stored / DECODED_BYTES:.3f} bytes a pixel (target 1.5)")
     measure.report_waste(local, FRAMES)
+    del runs["ours, first epoch with a cache"]
     measure.beside_a_training_step(runs, rates)

@@ -52,10 +52,15 @@ def figures(path: Path, rows: int) -> int:
 
 
 def allocated(path: Path) -> int:
-    """Return the bytes that Python, NumPy and Arrow hold once every video has been opened."""
+    """Return the bytes that Python, NumPy and Arrow hold once every video has been opened.
+
+    In threads, so that the packet tables are in this process.
+    """
     build, loader = pv.ContiguousWindowDataset, pv.WindowLoader
     tracemalloc.start()
-    batches = iter(loader(build(path, columns="video", window_size=2), BATCH, shuffle=True))
+    batches = iter(
+        loader(build(path, columns="video", window_size=2), BATCH, shuffle=True, processes=False)
+    )
     sum(1 for _ in itertools.islice(batches, 2 * BATCHES))
     gc.collect()
     return tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes()

@@ -12,7 +12,7 @@ from benchmarks import footage, measure
 
 STREAMS, STEPS = 128, 60
 STEP_BYTES = STREAMS * 3 * 360 * 640
-STEPS_IN_FLIGHT = 3  # The loop's, the next, and a spare.
+STEPS_IN_FLIGHT = 4  # The loop's, and three ahead.
 
 
 def torchcodec_steps(paths: list[Path], threads: int) -> Iterator[torch.Tensor]:

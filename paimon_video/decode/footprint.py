@@ -7,16 +7,15 @@ from paimon_video.media.codec import CodecSetup
 from paimon_video.options import Decode
 
 _CONTEXT_BYTES = 512 << 10
-_USUAL_PICTURES = 8
-_MOTION_DATA = 1.2  # Vectors and tables beside each picture.
+USUAL_BUFFERS = 6
+# Motion vectors and tables lie beside each picture, and decoders that come and go leave gaps.
+_OVERHEAD = 1.55
 
 
-def decoder_bytes(setup: CodecSetup, pictures: int | None = None) -> int:
-    """Estimate a decoder that has `pictures` buffers, by default as many as most streams need."""
+def decoder_bytes(setup: CodecSetup, buffers: int = USUAL_BUFFERS) -> int:
+    """Estimate a decoder from the buffers in which it has handed out pictures."""
     picture = (setup.width + 64) * (setup.height + 32) * _bytes_a_pixel(setup.pixel_format)
-    if pictures is None:
-        return _CONTEXT_BYTES + int(_USUAL_PICTURES * picture)
-    return _CONTEXT_BYTES + int((pictures + 1) * picture * _MOTION_DATA)
+    return _CONTEXT_BYTES + int((buffers + 1) * picture * _OVERHEAD)
 
 
 def picture_bytes(setup: CodecSetup, options: Decode) -> int:

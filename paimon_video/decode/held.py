@@ -19,6 +19,7 @@ from paimon_video.storage.paths import is_local
 
 _PACKETS_AHEAD = 16
 _OBJECT_BYTES = 256
+_GAPS = 1.05  # Between blocks that come and go.
 
 
 class HeldFrames:
@@ -100,7 +101,7 @@ def _reading_ahead(video: Video, last_frame: int) -> ByteSource:
 
 
 def _size(picture: Planes) -> int:
-    return _OBJECT_BYTES + len(picture) * int(picture[0].nbytes)
+    return _OBJECT_BYTES + int(len(picture) * picture[0].nbytes * _GAPS)
 
 
 def _compact(picture: Planes) -> Planes:

@@ -8,7 +8,7 @@ from typing import Any
 
 from paimon_video.decode.backend import Backend, Decoder
 from paimon_video.decode.cursor import Cursor
-from paimon_video.decode.footprint import decoder_bytes
+from paimon_video.decode.footprint import USUAL_BUFFERS, decoder_bytes
 from paimon_video.decode.videos import Video
 from paimon_video.media.codec import CodecSetup
 
@@ -144,4 +144,4 @@ class DecoderPool:
 
 def _bytes_of(decoder: Decoder, setup: CodecSetup, kept: int) -> int:
     buffers = decoder.picture_buffers()
-    return decoder_bytes(setup, 6 + kept if buffers is None else buffers)
+    return decoder_bytes(setup, USUAL_BUFFERS + kept if buffers is None else buffers)

@@ -13,7 +13,7 @@ from paimon_video.sampling.samples import Samples
 from paimon_video.storage.encoded import NULL
 
 _GOLDEN = 0.6180339887498949  # Its multiples spread evenly over [0, 1).
-_SLOTS_AT_ONCE = 1 << 17
+_SLOTS_AT_ONCE = 1 << 15
 
 
 class Route(NamedTuple):

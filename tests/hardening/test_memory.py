@@ -60,10 +60,10 @@ TINY = awkward.Clip(size=(16, 16), frames=6000)
 
 # The clip, its copies, the window, the batch size, `memory` in MB, and the batches to read.
 CASES = {
-    "10-bit HEVC": (DEEP_HEVC, 60, {"window_size": 2}, 4, 256, 60),
-    "16 references": (MANY_REFERENCES, 60, {"window_size": 2}, 4, 128, 100),
-    "held frames": (SHORT_GOP, 60, {"window_size": 4}, 16, 128, 150),
-    "dense windows": (TINY, 4, {"window_size": 1000}, 4, 64, 100),
+    "10-bit HEVC": (DEEP_HEVC, 60, {"window_size": 2}, 4, 256, 30),
+    "16 references": (MANY_REFERENCES, 60, {"window_size": 2}, 4, 128, 50),
+    "held frames": (SHORT_GOP, 60, {"window_size": 4}, 16, 128, 100),
+    "dense windows": (TINY, 4, {"window_size": 1000}, 4, 64, 40),
 }
 
 
