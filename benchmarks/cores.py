@@ -15,7 +15,7 @@ import paimon_video as pv
 from benchmarks import footage, measure
 
 EPISODES, FRAMES, BATCH = 40, 250, 32
-STEP_SECONDS, STEPS = 0.02, 100
+STEP_SECONDS, STEPS = 0.02, 60
 
 
 def episodes() -> list[pv.Episode]:

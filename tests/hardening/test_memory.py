@@ -12,14 +12,16 @@ pytestmark = on_linux
 MB = 1 << 20
 BASE_OF_A_PASS = 16 * MB  # As docs/loading.md states it.
 
-# A page that several processes share counts once. The base is taken with the helpers idle.
+# A page that several processes share counts once. Libraries are left out, since their share
+# changes with what else runs on the machine. The base is taken with the helpers idle.
 MEASURE = """
-    import gc, itertools, json, sys, threading
+    import gc, itertools, json, re, sys, threading
     import psutil
     import paimon_video as pv
 
     def resident(processes):
-        return sum(process.memory_full_info().pss for process in processes)
+        text = "".join(open(f"/proc/{process.pid}/smaps_rollup").read() for process in processes)
+        return 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): *([0-9]+)", text)))
 
     location, window, settings, count = json.loads(sys.argv[1])
     me = psutil.Process()
@@ -37,10 +39,11 @@ MEASURE = """
             peak = max(peak, resident([me, *me.children()]))
 
     watcher = threading.Thread(target=watch)
+    batches = iter(loader := pv.WindowLoader(dataset, threads=2, **settings))
+    next(batches)  # While a helper is being started, it shows its parent's memory as its own.
     watcher.start()
-    loader = pv.WindowLoader(dataset, threads=2, **settings)
     try:
-        for batch in itertools.islice(loader, count):
+        for batch in itertools.islice(batches, count):
             batch["video"].max()
     finally:
         done.set()
