@@ -15,7 +15,9 @@ def run(scratch: Path) -> None:
     for axes, (name, title) in zip(figure.subplots(1, 2), TITLES.items(), strict=True):
         bars: dict[str, float] = {}
         for run_name, rate in json.loads((CACHE / f"{name}.json").read_text()).items():
-            label = run_name.removesuffix(", threads").removesuffix(", workers").split(" with ")[0]
+            label = run_name.removesuffix(", threads").removesuffix(", workers")
+            if label.startswith("pypaimon"):  # Only its faster decoder is shown.
+                label = "pypaimon"
             bars[label] = max(rate, bars.get(label, 0))
         colours = ["#1f6fb2" if label.startswith("ours") else "#a0a6ad" for label in bars]
         axes.bar_label(axes.barh(list(bars), list(bars.values()), color=colours), fmt=" %.0f")

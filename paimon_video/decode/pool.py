@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -31,6 +31,7 @@ class DecoderPool:
         self.max_bytes = max_bytes
         self.idle_bytes = 0
         self._reserved = 0
+        self._released: deque[int] = deque()  # Yet to be taken off `_reserved`.
         self._alive: weakref.WeakSet[Decoder] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._lent: dict[Cursor, int] = {}
@@ -101,6 +102,7 @@ class DecoderPool:
     def reserve(self, size: int) -> bool:
         """Set `size` bytes aside for something else, if they fit."""
         with self._lock:
+            self._count_released()
             if self._reserved + size > self.max_bytes:
                 return False
             self._reserved += size
@@ -108,8 +110,8 @@ class DecoderPool:
             return True
 
     def release(self, size: int) -> None:
-        with self._lock:
-            self._reserved -= size
+        """It takes no lock: the garbage collector may call it in a thread that holds it."""
+        self._released.append(size)
 
     def resize(self, max_bytes: int) -> None:
         with self._lock:
@@ -128,7 +130,12 @@ class DecoderPool:
         self.idle_bytes += size
         self._shrink()
 
+    def _count_released(self) -> None:
+        while self._released:
+            self._reserved -= self._released.popleft()
+
     def _shrink(self) -> None:
+        self._count_released()
         while self._idle and self.idle_bytes + self._reserved > self.max_bytes:
             self._remove(next(iter(self._idle)))
 

@@ -37,6 +37,9 @@ class Buffer(Protocol):
     def tensor(self, region: int, shape: Shape, dtype: str) -> Any:
         """Return what was written there, as the tensor that the user gets."""
 
+    def hand_over(self) -> None:
+        """Say that the batch is finished, and that only its tensors are used from now on."""
+
 
 class Target(NamedTuple):
     """The slots of `samples` windows of `length` frames, with a buffer for each batch."""

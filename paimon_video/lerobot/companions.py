@@ -1,4 +1,4 @@
-"""Read and write the metadata of a table group as a whole."""
+"""Read and write the companion tables of a LeRobot table as a whole."""
 
 import contextlib
 import json

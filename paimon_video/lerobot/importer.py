@@ -1,4 +1,4 @@
-"""Import a LeRobot dataset: check all of it, then write the table group."""
+"""Import a LeRobot dataset: check all of it, then write the frames and their metadata."""
 
 import logging
 from collections.abc import Iterator

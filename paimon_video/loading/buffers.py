@@ -76,6 +76,9 @@ class LocalBuffer:
                 self._tensors[key] = self._new(shape, dtype)
             return self._tensors[key]
 
+    def hand_over(self) -> None:
+        """Its tensors own their memory."""
+
     def _new(self, shape: Shape, dtype: str) -> torch.Tensor:
         if self._device == "cpu":
             return self._allocate(shape, dtype)

@@ -177,7 +177,7 @@ class Pipeline:
             steps = [partial(started.batch, place) for place in range(len(parts))]
             # The usual batch needs so little more that a thread would cost the trainer more.
             if is_slow:
-                steps = [partial(_only, finishing.submit([Task(step)])) for step in steps]
+                steps = [partial(_only, [finishing.submit([Task(step)])]) for step in steps]
             yield [_Pending(read, place, step) for place, step in enumerate(steps)]
             del read, jobs, started, steps
 
@@ -254,5 +254,6 @@ class _Pending(NamedTuple):
     wait: Callable[[], Any]
 
 
-def _only(future: Future[list[Any]]) -> Any:
-    return future.result().pop()
+def _only(future: list[Future[list[Any]]]) -> Any:
+    """The future is taken out of its list, or it and its exception would keep each other alive."""
+    return future.pop().result().pop()

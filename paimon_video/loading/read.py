@@ -23,7 +23,7 @@ from paimon_video.loading.pictures import Pictures, Types
 from paimon_video.loading.reader import RowReader
 from paimon_video.loading.routing import Route, going_on
 from paimon_video.loading.source import Labels, SampleFormat, SampleSource
-from paimon_video.loading.values import Form, Padding, ValueColumn
+from paimon_video.loading.values import Output, Padding, ValueColumn
 from paimon_video.runtime.pool import ThreadPool
 from paimon_video.sampling.draws import Keys
 from paimon_video.sampling.samples import Rows
@@ -64,16 +64,16 @@ class Read:
         self._pictures: dict[str, Pictures] = {}
         self._values: dict[str, ValueColumn] = {}
         for name, (positions, is_pad) in rows.columns.items():
-            form = self._form(name)
+            output = self._output(name)
             padding = (
                 Padding(is_pad, format.pad_values[name]) if name in format.pad_values else None
             )
             if name not in reader.decodes:
-                self._values[name] = ValueColumn(reader.index, name, positions, form, padding)
+                self._values[name] = ValueColumn(reader.index, name, positions, output, padding)
                 continue
-            target = self._target(name, form, size, new_buffer)
+            target = self._target(name, output, size, new_buffer)
             self._pictures[name] = Pictures(
-                reader, name, positions, padding, target, as_lists=form == "lists"
+                reader, name, positions, padding, target, as_lists=output == "lists"
             )
         self._leading = self._key_fields()
         if rows.is_pad is not None:
@@ -84,16 +84,18 @@ class Read:
         self.frame_count = sum(pictures.frame_count for pictures in self._pictures.values())
         self.picture_bytes = 0  # Of the first batch, once it is taken.
 
-    def _form(self, column: str) -> Form:
-        """The user's own functions get the dataset's form, also under a loader."""
+    def _output(self, column: str) -> Output:
+        """The user's own functions get the dataset's output, also under a loader."""
         functions = self._format.functions
         if functions.needs_tensor(column):
             return "tensors"
         return "batch" if self._is_stacked and not functions.sees(column) else self._format.output
 
-    def _target(self, column: str, form: Form, batch_size: int, new_buffer: NewBuffer) -> Target:
-        unit: Unit = "batch" if form == "batch" else "window"
-        if form == "lists" and not self._is_stacked:
+    def _target(
+        self, column: str, output: Output, batch_size: int, new_buffer: NewBuffer
+    ) -> Target:
+        unit: Unit = "batch" if output == "batch" else "window"
+        if output == "lists" and not self._is_stacked:
             unit = "frame"  # So that a frame that the user keeps does not keep its neighbours.
         buffers = [new_buffer(column, unit) for _ in self.batches]
         self._buffers.append(buffers)
@@ -127,10 +129,14 @@ class Read:
 
     def batch(self, number: int, apply: Apply | None = None) -> Any:
         """Return a finished batch. By default, this thread runs the user's functions."""
-        samples, functions = self.batches[number], self._format.functions
-        fields = self._fields(samples)
+        batch = self._finished(self.batches[number], apply)
         for buffers in self._buffers:
+            buffers[number].hand_over()
             buffers[number] = None  # Its memory can be reused once the user lets go of it.
+        return batch
+
+    def _finished(self, samples: slice, apply: Apply | None) -> Any:
+        fields, functions = self._fields(samples), self._format.functions
         if self._is_stacked and not functions:
             return _as_tensors(fields)
         is_whole = functions.adapter is not None or not self._is_stacked

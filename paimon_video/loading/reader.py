@@ -144,6 +144,9 @@ class RowReader:
     def worker_columns(self) -> dict[str, Column]:
         return _columns(self.index, self.decodes, self.cache is not None)
 
+    def files(self) -> Files:
+        return self._sources.get().files
+
     def videos(self) -> Videos:
         return self._sources.get().videos
 
@@ -155,7 +158,7 @@ class RowReader:
         return self.videos().open(self.index.cells[column].videos[video])
 
     def file_size(self, uri: str) -> int:
-        return self._sources.get().files.size(uri)
+        return self.files().size(uri)
 
     def damage(self, column: str, video: int, frames: list[int]) -> dict[int, str]:
         """Decode the sorted `frames` of a video, and return why each that fails does."""

@@ -13,7 +13,7 @@ from paimon_video.table.index import FrameIndex
 from paimon_video.table.values import is_numeric, to_numpy
 
 # How a column comes: as the dataset's `output` says, or as one [B, T, ...] tensor.
-Form = Literal["lists", "tensors", "batch"]
+Output = Literal["lists", "tensors", "batch"]
 
 
 class Padding(NamedTuple):
@@ -30,18 +30,23 @@ class ValueColumn:
     """One column of one read, taken batch by batch."""
 
     def __init__(
-        self, index: FrameIndex, name: str, positions: Int64s, form: Form, padding: Padding | None
+        self,
+        index: FrameIndex,
+        name: str,
+        positions: Int64s,
+        output: Output,
+        padding: Padding | None,
     ) -> None:
         self._index, self._name, self._positions = index, name, positions
-        self._form, self._padding = form, padding
-        self._dense = None if form == "lists" else index.dense(name)
+        self._output, self._padding = output, padding
+        self._dense = None if output == "lists" else index.dense(name)
         self._rows = positions if self._dense is None else index.value_rows(positions)
 
     def read(self, samples: slice, blob_parallelism: int) -> Any:
         """Return the batch's tensor, or for each sample a tensor or a list."""
-        if self._form == "lists" or (self._dense is None and not self._is_numeric()):
+        if self._output == "lists" or (self._dense is None and not self._is_numeric()):
             return self._lists(samples, blob_parallelism)
-        if self._form == "batch":
+        if self._output == "batch":
             return self._tensor(samples)
         # Each on its own: their shapes may differ.
         return [self._tensor(sample) for sample in range(samples.start, samples.stop)]

@@ -12,6 +12,7 @@ from paimon_video.runtime.threads import Flag, on_a_core, stop_if_asked, stop_wh
 
 _MOST_DEFAULT_CORES = 32
 _LEAST_FETCHING = 20
+_SECONDS_TO_END = 2
 _NAME = "paimon-video"
 
 
@@ -50,6 +51,7 @@ class _Submission:
             self.future.set_exception(self.errors[min(self.errors)])
         else:
             self.future.set_result(self.results)
+        del self.future, self.errors  # Their tracebacks lead back here.
 
 
 _Queued = tuple[Task, _Submission, int]
@@ -72,10 +74,13 @@ class ThreadPool:
         self._ready: deque[_Queued] = deque()
         self._chains: dict[Hashable, deque[_Queued]] = {}  # What waits behind a running task.
         self._working = 0
+        self._idle = threading.Event()
+        self._idle.set()
 
     def submit(self, tasks: Sequence[Task]) -> Future[list[Any]]:
         """Return the future of the tasks' results, or of the first one's exception."""
         submission = _Submission(len(tasks))
+        future = submission.future
         if not tasks:
             submission.finish()
         with self._lock:
@@ -88,18 +93,22 @@ class ThreadPool:
                 self._ready.append((task, submission, place))
             more = min(len(self._ready), self.threads - self._working)
             self._working += more
+            if more:
+                self._idle.clear()
         for _ in range(more):
             try:
                 self._executor.submit(self._work)
             except RuntimeError:  # Closed meanwhile. Nobody must be left waiting for these.
                 self._work()
-        return submission.future
+        return future
 
     def _work(self) -> None:
         while True:
             with self._lock:
                 if not self._ready:
                     self._working -= 1
+                    if not self._working:
+                        self._idle.set()
                     return
                 queued = self._ready.popleft()
             self._run(*queued)
@@ -124,8 +133,10 @@ class ThreadPool:
 
     def close(self) -> None:
         self._closed.set()
-        # The garbage collector may close an abandoned iterator from one of these very threads.
-        self._executor.shutdown(not threading.current_thread().name.startswith(_NAME))
+        # The garbage collector may close an abandoned iterator from one of these very threads,
+        # or from one that holds a lock which they need.
+        is_own = threading.current_thread().name.startswith(_NAME)
+        self._executor.shutdown(wait=not is_own and self._idle.wait(_SECONDS_TO_END))
 
     def __enter__(self) -> Self:
         return self

@@ -61,6 +61,20 @@ class Files:
         """Return what changes when the file is rewritten, as this process first saw it."""
         return self._versions.get(uri) or self._with_stream(uri, lambda stream: stream.version)
 
+    def check_version(self, uri: str, version: tuple[Any, ...]) -> None:
+        """Raise if the file had another version when this process first heard of it."""
+        # Its place and time of change also move when it is linked or its mode is set.
+        with self._lock:
+            first = self._versions.setdefault(uri, version)
+        if first[:2] != version[:2]:
+            raise StorageError(f"The file {uri} has changed since it was first read.")
+
+    def versions_after(self, count: int) -> dict[str, tuple[Any, ...]]:
+        """Return the versions of all files but the `count` that were met first."""
+        with self._lock:
+            newest = itertools.islice(reversed(self._versions.items()), len(self._versions) - count)
+            return dict(newest)
+
     def size(self, uri: str) -> int:
         return self._with_stream(uri, lambda stream: stream.size)
 
@@ -142,10 +156,11 @@ class Files:
                 return file
         # Slow, so unlocked.
         stream = self._clients().open(storage, uri) if storage else LocalStream(uri)
-        # Its place and time of change also move when it is linked or its mode is set.
-        if self._versions.setdefault(uri, stream.version)[:2] != stream.version[:2]:
+        try:
+            self.check_version(uri, stream.version)
+        except StorageError:
             stream.close()
-            raise StorageError(f"The file {uri} has changed since it was first read.")
+            raise
         with self._lock:
             if (file := held.get(uri)) is None or file.storage is not storage:
                 file = held[uri] = _OpenFile(stream, storage)

@@ -1,5 +1,6 @@
 """A temporary file for what is too large to keep in memory."""
 
+import contextlib
 import os
 import tempfile
 import uuid
@@ -10,6 +11,8 @@ from paimon_video.errors import StorageError
 from paimon_video.storage.errors import storage_errors
 
 DOING = "Cannot keep the table's large columns in TMPDIR"
+
+_OPEN: "weakref.WeakValueDictionary[str, Spill]" = weakref.WeakValueDictionary()
 
 
 class Spill:
@@ -45,17 +48,22 @@ class Spill:
             )
         return os.pread(self._handle, length, offset)
 
-    def __getstate__(self) -> tuple[str, str, int]:
-        return f"/proc/{os.getpid()}/fd/{self._handle}", self._name, self.size
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (f"/proc/{os.getpid()}/fd/{self._handle}", self._name, self.size)
 
-    def __setstate__(self, state: tuple[str, str, int]) -> None:
-        link, self._name, self.size = state
-        self._handle, self.is_lost = -1, True
-        try:
-            # By now the number may stand for anything, so look before opening it, and after.
-            if self._name in os.readlink(link):
-                self._handle = os.open(link, os.O_RDONLY | os.O_NONBLOCK)
-                weakref.finalize(self, os.close, self._handle)
-                self.is_lost = self._name not in os.readlink(f"/proc/self/fd/{self._handle}")
-        except OSError:
-            pass
+
+def _reopened(link: str, name: str, size: int) -> Spill:
+    """Every job of a BINARY column names its spill, and one descriptor serves them all."""
+    if (spill := _OPEN.get(name)) is not None:
+        return spill
+    spill = Spill.__new__(Spill)
+    spill._name, spill.size, spill._handle, spill.is_lost = name, size, -1, True
+    with contextlib.suppress(OSError):
+        # By now the number may stand for anything, so look before opening it, and after.
+        if name in os.readlink(link):
+            spill._handle = os.open(link, os.O_RDONLY | os.O_NONBLOCK)
+            weakref.finalize(spill, os.close, spill._handle)
+            spill.is_lost = name not in os.readlink(f"/proc/self/fd/{spill._handle}")
+    if not spill.is_lost:
+        _OPEN[name] = spill
+    return spill

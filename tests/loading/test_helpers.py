@@ -1,6 +1,7 @@
 """Helper processes give the batches that threads give, whatever happens to them."""
 
 import collections
+import contextlib
 import gc
 import itertools
 import os
@@ -8,6 +9,8 @@ import pickle
 import random
 import signal
 import threading
+import types
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -139,8 +142,12 @@ def test_images_that_the_table_holds_as_binary(tmp_path):
     first = pv.ContiguousWindowDataset(table, decode={"image": pv.Decode()})
     dataset = pickle.loads(pickle.dumps(first))
     del first
-    found = torch.cat([batch["image"] for batch in pv.WindowLoader(dataset, 6, processes=True)])
+    loader = pv.WindowLoader(dataset, 1, processes=True, threads=1)
+    found, (helper,) = started_by(lambda: torch.cat([batch["image"] for batch in loader]))
     assert np.array_equal(found[:, 0], truth)
+    collections.deque(itertools.chain(loader, loader), 0)
+    links = [os.readlink(link) for link in Path(f"/proc/{helper.pid}/fd").iterdir()]
+    assert sum("/paimon-video-" in link for link in links) == 1
 
 
 @pytest.mark.parametrize("processes", [True, False])
@@ -378,3 +385,53 @@ def test_choices_that_cannot_work(table):
     loader = loader_of(table, 4, {"adapter": lambda s: lock.locked()}, transforms="processes")
     with pytest.raises(ValueError, match=r"cannot be sent.*transforms='threads'"):
         next(iter(loader))
+
+
+def test_none_outlives_a_loader_that_raised(table):
+    def fail(sample):
+        raise LookupError
+
+    def run():
+        with contextlib.suppress(LookupError):
+            next(batches)
+
+    gc.disable()
+    try:
+        batches = iter(loader_of(table, 8, {"adapter": fail}, transforms="processes", threads=1))
+        _, helpers = started_by(run)
+        batches = None
+        assert all_end(helpers)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("transforms", ["threads", "processes"])
+def test_samples_kept_inside_objects_need_no_descriptors(table, transforms):
+    keep = {"adapter": lambda sample: types.SimpleNamespace(video=sample["video"])}
+    loader = loader_of(table, 1, keep, transforms=transforms, threads=1, memory=32 << 20)
+    handles = psutil.Process().num_fds()
+    kept = list(loader) + list(loader) + list(loader)
+    assert psutil.Process().num_fds() < handles + 400
+    assert_frames(torch.stack(kept[0][0].video), PATHS[0], [0, 1])
+
+
+def test_all_helpers_must_see_the_same_file(tmp_path):
+    table = tables.imported(tmp_path, PATHS[0])
+    loader = pv.WindowLoader(tables.single_frames(table), 4, processes=True, threads=1)
+    _, (helper,) = started_by(lambda: list(loader))
+    os.utime(next(tmp_path.rglob("*.video")), (0, 0))
+    helper.kill()
+    with pytest.raises(OSError, match="has changed since it was first read"):
+        list(loader)
+
+
+def test_the_garbage_collector_may_close_a_pass_under_any_lock(table):
+    loader = loader_of(table, shuffle="local", processes=False)
+    batches = iter(loader)
+    next(batches)
+    with loader._running.get().pipeline._runner.worker.pool._lock:
+        closing = threading.Thread(target=batches.close, daemon=True)
+        closing.start()
+        closing.join(20)
+        assert not closing.is_alive()
+    assert_right(loader)

@@ -13,7 +13,6 @@ from paimon_video.decode.target import Shape
 from paimon_video.loading.helpers.shared import SharedBuffer, SharedFile
 
 _SMALLEST_SHARED = 64 << 10  # A process has only 65,530 mappings, so tiny batches are copied out.
-_MOST_KEPT = 32  # Of batches that the user keeps, only the latest may yet be reused.
 
 _numbers = itertools.count()
 _pools: "weakref.WeakSet[BufferPool]" = weakref.WeakSet()
@@ -29,9 +28,11 @@ class LentBuffer(SharedBuffer):
 
     def tensor(self, region: int, shape: Shape, dtype: str) -> torch.Tensor:
         array = self.array(region, shape, dtype)
-        self.is_handed_over = self._may_copy
         is_tiny = self._may_copy and array.nbytes < _SMALLEST_SHARED
         return torch.from_numpy(array.copy() if is_tiny else array)
+
+    def hand_over(self) -> None:
+        self.is_handed_over = True
 
 
 class BufferPool:
@@ -78,9 +79,10 @@ class BufferPool:
                 self._free[use].append(number)
 
     def _retire_kept(self) -> None:
+        """Of the batches that the user keeps, only the latest may yet be reused."""
         lent = ((number, buffer()) for number, buffer in self._lent.items())
         kept = [number for number, buffer in lent if buffer and buffer.is_handed_over]
-        for number in kept[:-_MOST_KEPT]:
+        for number in kept[: -max(self.spares, 2) * len(self._free)]:
             del self._lent[number]
             self._retire(number)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from paimon_video.decode.job import Job, Result
 from paimon_video.decode.videos import Videos
-from paimon_video.errors import BackendError
+from paimon_video.errors import BackendError, StorageError
 from paimon_video.loading.helpers.buffer_pool import BufferPool
 from paimon_video.loading.helpers.messages import (
     Attach,
@@ -32,6 +32,7 @@ from paimon_video.loading.helpers.process import Process
 from paimon_video.loading.helpers.shared import SharedBuffer
 from paimon_video.runtime.threads import stop_if_asked
 from paimon_video.storage.encoded import Encoded
+from paimon_video.storage.files import Files
 
 _POLL_SECONDS = 0.1
 _TRIES = 2  # One death may be bad luck, such as the kernel running out of memory.
@@ -49,6 +50,7 @@ class Team:
     passes: Passes
     buffers: BufferPool
     videos: Videos  # The trainer's own, which lists the videos that crash a decoder.
+    files: Files  # Likewise. All helpers must see the same version of each file.
 
 
 @dataclass(eq=False)
@@ -94,6 +96,7 @@ class Helper:
         self._attached: set[int] = set()
         self._refused: set[Encoded] = set()
         self._defined: set[PassId] = set()
+        self._changed_file: str | None = None
         self.decoders_open = 0
 
     def greet(self) -> None:
@@ -191,7 +194,12 @@ class Helper:
             frames = sum(len(job.wanted) for job in ticket.content.jobs)
             self._frames = _MEMORY_OF_SPEED * self._frames + frames
             self._cpu_seconds = _MEMORY_OF_SPEED * self._cpu_seconds + message.cpu_seconds
-        ticket.settle(message.answer)
+        try:
+            for uri, version in message.versions.items():
+                self._team.files.check_version(uri, version)
+        except StorageError as error:
+            self._changed_file = str(error)
+        ticket.settle(StorageError(self._changed_file) if self._changed_file else message.answer)
         del self._tickets[message.ticket]
 
     def _replace_process(self) -> str:

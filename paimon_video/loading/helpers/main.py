@@ -94,6 +94,7 @@ class _Helper(logging.Handler):
         self._buffers: dict[int, SharedBuffer] = {}
         self._sending = threading.Lock()
         self._reported: Counter[str] = Counter()
+        self._files_reported = 0
         self._cpu_seconds = time.process_time()
         logging.getLogger("paimon_video").addHandler(self)
         channel.send("ready")
@@ -169,7 +170,9 @@ class _Helper(logging.Handler):
             counts, seconds = totals - self._reported, now - self._cpu_seconds
             self._reported, self._cpu_seconds = totals, now
             decoders = self._worker.pool.decoders_open
-            self._channel.send(Reply(ticket, answer, counts, decoders, seconds))
+            versions = self._sources.files.versions_after(self._files_reported)
+            self._files_reported += len(versions)
+            self._channel.send(Reply(ticket, answer, counts, decoders, seconds, versions))
 
 
 def _portable_results(results: list[Result]) -> list[Result]:

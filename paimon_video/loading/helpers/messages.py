@@ -79,6 +79,7 @@ class Reply(NamedTuple):
     counts: Counter[str]  # Since the last reply.
     decoders_open: int
     cpu_seconds: float
+    versions: Mapping[str, tuple[Any, ...]]  # Of the files first opened since the last reply.
 
 
 class Log(NamedTuple):

@@ -1,5 +1,6 @@
 """Runs jobs in a helper process for each core."""
 
+import copy
 import itertools
 import pickle
 import sys
@@ -40,7 +41,8 @@ class InHelpers:
         storage = reader.access, reader.worker_columns(), reader.cache, reader.built_ns
         setup = Setup(*storage, reader.index.is_remote, table_bytes)
         try:
-            self.team = Team(setup, Passes(SharedFile.create()), BufferPool(), reader.videos())
+            passes = Passes(SharedFile.create())
+            self.team = Team(setup, passes, BufferPool(), reader.videos(), reader.files())
             self.helpers = [Helper(self.team) for _ in range(count)]
         except OSError as error:
             raise BackendError(
@@ -120,7 +122,9 @@ class _HelperRun:
             helper.submit(ticket := Ticket(self._pass, calling, buffers, functions))
             sent.append((helper, ticket))
         del lent
-        return [result for answer in _answers(sent) for result in pickle.loads(answer)]
+        results = [result for answer in _answers(sent) for result in pickle.loads(answer)]
+        out.hand_over()
+        return results
 
     def close(self) -> None:
         self._team.passes.end(self._pass)
@@ -130,5 +134,6 @@ def _answers(sent: list[tuple[Helper, Ticket]]) -> list[Any]:
     for helper, ticket in sent:
         helper.wait(ticket)
         if isinstance(ticket.answer, BaseException):
-            raise ticket.answer
+            # A copy, or the ticket and the traceback would keep each other, and the helpers, alive.
+            raise copy.copy(ticket.answer)
     return [ticket.answer for _, ticket in sent]
