@@ -45,6 +45,11 @@ def items(value: Any, name: str) -> list[Any]:
     return list(value)
 
 
+def names(value: Any, name: str) -> list[Any]:
+    """Like `items`, but one text will do."""
+    return items([value] if isinstance(value, str) else value, name)
+
+
 def finite(value: Any, name: str) -> float:
     try:
         number = math.nan if isinstance(value, bool | np.bool_) else float(value)
@@ -83,11 +88,11 @@ def column_list(value: Any, known: Collection[str], argument: str, owner: str) -
     """Return one name or several as a list of distinct, known columns."""
     if not isinstance(value, Iterable):
         raise ArgumentTypeError(f"{argument} must be a list of column names, not {value!r}.")
-    names = [value] if isinstance(value, str) else list(value)
-    known_columns(names, known, argument, owner)
-    if len(set(names)) != len(names):
-        raise ArgumentError(f"{argument} names a column twice: {names}.")
-    return names
+    columns = [value] if isinstance(value, str) else list(value)
+    known_columns(columns, known, argument, owner)
+    if len(set(columns)) != len(columns):
+        raise ArgumentError(f"{argument} names a column twice: {columns}.")
+    return columns
 
 
 def column_mapping(

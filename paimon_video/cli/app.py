@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -196,6 +197,7 @@ def main() -> None:
     logger = logging.getLogger("paimon_video")
     logger.handlers, logger.propagate = [terminal.Warnings()], False
     logging.getLogger("pypaimon").setLevel(logging.CRITICAL)  # It logs each error that it raises.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Cleans up, as Ctrl-C.
     try:
         status = app(prog_name="paimon-video", standalone_mode=False)
     except (PaimonVideoError, OSError) as error:

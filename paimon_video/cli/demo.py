@@ -1,7 +1,6 @@
 """The whole path in small: videos into a table, windows out of it, a model that learns."""
 
 import itertools
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from paimon_video.cli.footage import record_episode
 from paimon_video.datasets.loader import WindowLoader
 from paimon_video.datasets.windows import ContiguousWindowDataset
 from paimon_video.options import Decode
+from paimon_video.storage.scratch import scratch_folder
 from paimon_video.writing.videos import Episode, import_videos
 
 _SIDE, _WINDOW, _BATCH = 64, 4, 32
@@ -27,8 +27,7 @@ _MOST_SECONDS = 15
 def run(videos: list[Path], output: Path) -> None:
     torch.manual_seed(0)
     output.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="paimon-video-") as scratch:
-        folder = Path(scratch)
+    with scratch_folder() as folder:
         items: Sequence[Path | Episode] = videos
         items = items or [record_episode(folder, number) for number in range(_EPISODES)]
         table = import_videos(items, folder / "default.db" / "demo")

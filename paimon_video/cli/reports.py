@@ -24,7 +24,10 @@ def info(report: Report) -> Iterator[str]:
     for each in report["snapshots"]:
         time = datetime.datetime.fromtimestamp(each["time_millis"] / 1000)
         yield f"snapshot {each['id']}: {each['kind'].lower()}, {time:%Y-%m-%d %H:%M}"
-    tags = [f"{name} (snapshot {number})" for name, number in report["tags"].items()]
+    tags = [
+        f"{name} (snapshot {number})" if number else f"{name} (cut short: pin it again)"
+        for name, number in report["tags"].items()
+    ]
     yield f"tags: {', '.join(tags) or 'none'}"
     if cameras := report["cameras"]:
         rows = [

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 
@@ -90,6 +90,11 @@ class WindowLoader:
         """The number of batches in a whole epoch, the same on every rank."""
         return len(self._schedule)
 
+    @property
+    def sampler(self) -> Self:
+        """The loader itself. Lightning tells a loader its epoch through `sampler.set_epoch`."""
+        return self
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A state just loaded for that epoch still holds."""
         self._schedule.set_epoch(epoch)
@@ -113,24 +118,24 @@ class WindowLoader:
     def __iter__(self) -> Iterator[Any]:
         (pipeline, stats), asked_at = self._running.get(), time.perf_counter()
         stats.resume(asked_at)
-        current = self._schedule.begin()
-        order = Order(
-            current.batches(),
-            self.batch_size,
-            self._schedule.source.samples.rows,
-            self._schedule.router(current, self._settings.cores),
-            current.seed_and_epoch,
-        )
-        with contextlib.closing(pipeline.batches(order)) as batches:
-            for samples, batch in batches:
-                if self._device is not None:
-                    batch = map_tensors(batch, self._to_device)
-                current.count_consumed()
-                stats.count_batch(samples, asked_at)
-                yield batch
-                del batch
-                asked_at = time.perf_counter()
-        current.finish()
+        schedule = self._schedule
+        with schedule.next_pass() as current:
+            order = Order(
+                current.batches(),
+                self.batch_size,
+                schedule.source.samples.rows,
+                schedule.router(current, self._settings.cores),
+                current.seed_and_epoch,
+            )
+            with contextlib.closing(pipeline.batches(order)) as batches:
+                for samples, batch in batches:
+                    if self._device is not None:
+                        batch = map_tensors(batch, self._to_device)
+                    schedule.epochs.count_batch(current.progress)
+                    stats.count_batch(samples, asked_at)
+                    yield batch
+                    del batch
+                    asked_at = time.perf_counter()
 
     def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._device, non_blocking=self._pins)

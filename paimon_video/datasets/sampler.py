@@ -1,6 +1,9 @@
 """The loader's order, for torch's own DataLoader."""
 
+import inspect
+import traceback
 from collections.abc import Iterator
+from typing import Self
 
 from torch.utils.data import Sampler
 
@@ -9,12 +12,15 @@ from paimon_video.loading.budget import MEMORY
 from paimon_video.loading.schedule import Schedule
 from paimon_video.sampling.order import Shuffle
 
+_SHARDERS = "BatchSamplerShard", "DataLoaderDispatcher"
+
 
 class WindowSampler(Sampler[list[int]]):
     """Yields the batches of indices that a `WindowLoader` with the same arguments reads.
 
     Pass it as `DataLoader(dataset, batch_sampler=...)`. Each index carries its epoch, which is
-    how `set_epoch` reaches persistent workers.
+    how `set_epoch` reaches persistent workers. Under `accelerator.prepare`, Accelerate deals the
+    batches out to the ranks, and this sampler does not do so again.
     """
 
     def __init__(
@@ -32,8 +38,15 @@ class WindowSampler(Sampler[list[int]]):
         self._schedule = Schedule(
             source_of(dataset), batch_size, shuffle, seed, drop_last, memory, rank, world_size
         )
+        self.batch_size, self.drop_last = self._schedule.batch_size, self._schedule.drop_last
+
+    @property
+    def sampler(self) -> Self:
+        """The sampler itself. Lightning and Accelerate call `batch_sampler.sampler.set_epoch`."""
+        return self
 
     def __len__(self) -> int:
+        self._notice_accelerate()
         return len(self._schedule)
 
     def set_epoch(self, epoch: int) -> None:
@@ -41,7 +54,16 @@ class WindowSampler(Sampler[list[int]]):
         self._schedule.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[list[int]]:
-        current = self._schedule.begin()
-        for indices in current.batches():
-            yield [EpochIndex(index, current.seed_and_epoch) for index in indices.tolist()]
-        current.finish()
+        self._notice_accelerate()
+        with self._schedule.next_pass() as current:
+            for indices in current.batches():
+                self._schedule.epochs.count_batch(current.progress)
+                yield [EpochIndex(index, current.seed_and_epoch) for index in indices.tolist()]
+
+    def _notice_accelerate(self) -> None:
+        """Accelerate shards any batch sampler, and tells it nothing. Only the caller shows it."""
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            is_accelerate = frame.f_globals.get("__name__") == "accelerate.data_loader"
+            if is_accelerate and frame.f_code.co_qualname.partition(".")[0] in _SHARDERS:
+                self._schedule.leave_ranks_to("Accelerate")
+                return

@@ -15,7 +15,7 @@ from paimon_video.loading.reader import RowReader
 from paimon_video.loading.statistics import QUANTILES, Stats, count_pixels, describe
 from paimon_video.options import Decode
 from paimon_video.table.location import Options
-from paimon_video.table.query import Query, Source
+from paimon_video.table.query import SHARED_QUERY, Query, Source
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, DecodeArgument
 from paimon_video.table.snapshot import PinnedScan
 from paimon_video.table.values import is_numeric, to_numpy
@@ -38,7 +38,7 @@ def compute_stats(
     Numeric columns are described exactly, over the rows of the query that are not NULL.
 
     Args:
-        columns: by default the numeric ones, for which nothing is reader.
+        columns: by default the numeric ones, for which nothing is decoded.
         image_sample: a camera that `columns` names is described by every pixel of this many
             evenly spaced rows, as `[C, 1, 1]`. 8-bit values are on a scale of 0 to 1.
     """
@@ -71,7 +71,8 @@ def compute_stats(
 
 def _numbers(query: Query, column: str, values: pa.ChunkedArray) -> NDArray[Any]:
     if not len(values):
-        raise DataError(f"No row of {query.name} is selected, so there are no statistics.")
+        hint = f" {SHARED_QUERY}" if query.has_joined_filters else ""
+        raise DataError(f"No row of {query.name} is selected, so there are no statistics.{hint}")
     if (numbers := to_numpy(values.drop_null().combine_chunks())) is None:
         raise DataError(
             f"The arrays in the column {column!r} of {query.name} hold NULLs or differ in length. "

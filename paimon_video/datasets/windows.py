@@ -1,5 +1,6 @@
 """Windows of consecutive rows as a map-style torch dataset."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
@@ -9,6 +10,7 @@ from torch.utils.data import Dataset
 
 from paimon_video import checks
 from paimon_video.datasets import notebook
+from paimon_video.datasets.spacing import check_spacing
 from paimon_video.decode.cache.store import FrameCache
 from paimon_video.errors import ArgumentError, ArgumentTypeError, DataError, OutOfRangeError
 from paimon_video.lerobot.hints import TASK_COLUMN, rate_of, select_features
@@ -26,6 +28,9 @@ from paimon_video.table.index import FrameIndex
 from paimon_video.table.location import Options
 from paimon_video.table.query import Query, Source
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, DecodeArgument
+from paimon_video.table.times import TIME_COLUMN, has_times
+
+logger = logging.getLogger("paimon_video")
 
 Boundary = Literal["drop", "pad", "error"]
 
@@ -52,6 +57,8 @@ class ContiguousWindowDataset(Dataset[Any]):
         window_size: this many rows from the anchor on, for all but `anchor_columns`.
         frame_offsets: or, for each column, the rows relative to the anchor.
         delta_timestamps: or the same in seconds, with `fps`. A LeRobot table knows its own.
+            They are checked against the table's `timestamp` column, or an expanded video's times.
+        tolerance_s: how far a row may be from its time. By default, under half a row's time.
         stride: rows from one anchor to the next.
         boundary: what happens to a window that passes an end of its episode.
         decode: a `Decode` for all video columns, or one for each.
@@ -119,6 +126,8 @@ class ContiguousWindowDataset(Dataset[Any]):
         if task:
             Companions.needed_for("task=True", scan)
             selection = replace(selection, extra=(TASK_COLUMN,))
+        if delta_timestamps is not None and has_times(scan, expand):
+            selection = replace(selection, extra=(*selection.extra, TIME_COLUMN))
         shape = window_shape(
             self.columns,
             window_size=window_size,
@@ -160,6 +169,9 @@ class ContiguousWindowDataset(Dataset[Any]):
         blob_parallelism = checks.integer(blob_parallelism, "blob_parallelism")
 
         reader = RowReader(selection, gaps, on_error, cache, decoder_memory, max_open_files)
+        if delta_timestamps is not None and fps is not None:
+            check_spacing(reader, shape, fps, tolerance_s)
+        is_raw = {name: each.mode == "raw" for name, each in reader.decodes.items()}
         self.snapshot_id, tasks = reader.index.snapshot_id, None
         if task:
             tasks = Labels(
@@ -171,7 +183,7 @@ class ContiguousWindowDataset(Dataset[Any]):
             frame_metadata=frame_metadata,
             augment=augment,
             pad_values=pad_values,
-            functions=Functions(transforms, adapter),
+            functions=Functions(transforms, adapter, is_raw),
             blob_parallelism=blob_parallelism,
             tasks=tasks,
         )
@@ -273,5 +285,12 @@ def _windows(index: FrameIndex, shape: WindowShape) -> Windows:
             f"No window fits in {index.name}: a window needs {max(high, 0) - min(low, 0) + 1} rows "
             f"(anchors every {shape.stride}), and the longest episode has "
             f"{sequences.lengths.max()}. Shorten the window, or pass boundary='pad'."
+        )
+    if len(short := np.flatnonzero(windows.counts == 0)):
+        logger.warning(
+            "%d of %d episodes of %s give no sample, as a window needs %d rows. %s %r has %d. "
+            "Pass boundary='pad' to keep them.",
+            *(len(short), len(windows.counts), index.name, max(high, 0) - min(low, 0) + 1),
+            *(index.group_key, sequences.keys[short[0]].as_py(), sequences.lengths[short[0]]),
         )
     return windows

@@ -15,7 +15,7 @@ class PacketError(Exception):
 
 
 class Decoder(Protocol):
-    """Turns packets into raw frames. A raw frame's `pts` is the number of its packet."""
+    """Turns packets into raw frames. A raw frame's `pts` is the number fed with its packet."""
 
     def __init__(self, setup: CodecSetup, device: str) -> None: ...
 
@@ -34,6 +34,10 @@ class Decoder(Protocol):
 class Backend(NamedTuple):
     decoder: type[Decoder]
     device: str = "cpu"
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
 
 
 @functools.cache

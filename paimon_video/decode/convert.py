@@ -9,9 +9,9 @@ from paimon_video import limits
 from paimon_video.decode.colours import FrameKind, conversion
 from paimon_video.decode.images import EncodedImage
 from paimon_video.decode.planes import Planes, nearest, stored_planes, upright
-from paimon_video.decode.yuv import Picture, Yuv, can_stay_yuv
+from paimon_video.decode.yuv import Picture, Yuv, as_planes, can_stay_yuv
 from paimon_video.errors import DecodeError
-from paimon_video.media.codec import Orientation
+from paimon_video.media.codec import Orientation, check_memory
 from paimon_video.options import Decode
 
 
@@ -27,18 +27,23 @@ class Converter:
     def __call__(self, raw: Any) -> Picture:
         if isinstance(raw, EncodedImage):
             return raw.to_picture(self._options)
-        if self._on_gpu:
-            from paimon_video.decode import cuda  # Loads torch, which helpers do without.
+        if not self._on_gpu:
+            return self._on_the_cpu(raw if isinstance(raw, av.VideoFrame) else raw.to_av())
+        from paimon_video.decode import cuda  # Loads torch, which helpers do without.
 
-            # A tensor does all that is asked of a picture.
-            return cast(Planes, cuda.finish(raw.to_rgb(), self._orientation, self._options))
-        frame = raw if isinstance(raw, av.VideoFrame) else raw.to_av()
+        # A tensor does all that is asked of a picture.
+        if isinstance(raw, av.VideoFrame):
+            return cast(Planes, cuda.upload(as_planes(self._on_the_cpu(raw)), self._options))
+        return cast(Planes, cuda.finish(raw.to_rgb(), self._orientation, self._options))
+
+    def _on_the_cpu(self, frame: av.VideoFrame) -> Picture:
         kind = frame.format.name, frame.height, frame.width, frame.colorspace, frame.color_range
         try:
             if kind != self._kind:
                 self._way, self._kind = self._way_for(FrameKind(*kind)), kind
             return self._way(frame)
         except av.FFmpegError as error:
+            check_memory(error)
             raise DecodeError(f"FFmpeg cannot convert its colours ({error.strerror})") from error
 
     def _way_for(self, kind: FrameKind) -> Callable[[av.VideoFrame], Picture]:

@@ -1,11 +1,16 @@
 """All that is particular to decoding on a GPU. The rest runs on any torch device."""
 
+import contextlib
+import functools
 import logging
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
+from paimon_video.decode.planes import Planes
 from paimon_video.errors import BackendError
 from paimon_video.media.codec import CodecSetup, Orientation
 from paimon_video.media.source import ByteSource, SourceFile
@@ -30,6 +35,45 @@ def resolve(device: str) -> str:
             f"or DataLoader(multiprocessing_context='spawn'). torch says: {error}"
         ) from error
     return f"cuda:{current}" if device == "cuda" else device
+
+
+@functools.cache
+def _own_stream(device: str) -> Any:
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def decoding_on(device: str) -> Iterator[None]:
+    """Work on a stream beside the trainer's, and wait until that work is done."""
+    stream = _own_stream(resolve(device))
+    with torch.cuda.stream(stream):
+        try:
+            yield
+        finally:
+            stream.record_event().synchronize()
+
+
+def new_tensor(shape: tuple[int, ...], dtype: str, device: str) -> torch.Tensor:
+    with decoding_on(device):
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+    # Our other threads write padding and run the user's functions on the default stream.
+    tensor.record_stream(torch.cuda.default_stream(device))
+    return tensor
+
+
+def hand_over(tensor: torch.Tensor) -> None:
+    """Make a tensor safe to use, and to let go of, on the calling thread's stream."""
+    theirs, default = (
+        torch.cuda.current_stream(tensor.device),
+        torch.cuda.default_stream(tensor.device),
+    )
+    if theirs != default:
+        theirs.wait_stream(default)
+    tensor.record_stream(theirs)
+
+
+def upload(picture: Planes, options: Decode) -> torch.Tensor:
+    return torch.from_numpy(np.array(picture)).to(options.device)
 
 
 def _fallback(source: ByteSource, device: str) -> Any:
@@ -58,6 +102,10 @@ class FallbackWatch:
         except (RuntimeError, ValueError) as error:
             reason = f"torchcodec could not tell: {error}"
         if reason:
+            self.warn(setup, device, reason)
+
+    def warn(self, setup: CodecSetup, device: str, reason: str) -> None:
+        if not self._has_warned:
             self._has_warned = True
             logger.warning(
                 "NVDEC does not decode this %s video of %d×%d, so it is decoded on the CPU and "

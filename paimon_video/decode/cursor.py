@@ -25,9 +25,15 @@ class FalseStartError(Exception):
 
 
 class Cursor:
-    """Decodes one video forward from the start that `frame` needs."""
+    """Decodes one video forward from the start that `frame` needs.
 
-    def __init__(self, video: Video, decoder: Decoder, frame: int) -> None:
+    Args:
+        by_frame: number packets by their frames, and feed only those that give a picture. NVDEC
+            hands numbers back in rising order, whichever picture they went in with.
+    """
+
+    def __init__(self, video: Video, decoder: Decoder, frame: int, by_frame: bool) -> None:
+        self._by_frame = by_frame
         self.video, self.source = video, video.source
         self.decoder = decoder
         self.origin, self._first_frame = video.table.start_of(frame)
@@ -106,7 +112,7 @@ class Cursor:
         if number == self.origin:
             if number and not table.surveyed and table.bitstream.is_false_start(data):
                 raise FalseStartError
-        elif (
+        elif (self._by_frame and frame < self._first_frame) or (
             0 <= frame < free_from
             and frame not in wanted
             and table.stop_of(frame) == number + 1
@@ -122,7 +128,7 @@ class Cursor:
             self._newest = self._sound_after[frame] = max(self._newest, frame)
         extras = table.packets.extras(number, first=number == self.origin)
         try:
-            return self.decoder.decode(data, number, extras)
+            return self.decoder.decode(data, frame if self._by_frame else number, extras)
         except PacketError as error:
             # Leading pictures refer to what lies before the start, and nothing refers to them.
             if number in table.harmless or 0 <= frame < self._first_frame:
@@ -142,6 +148,8 @@ class Cursor:
 
     def _receive(self, raw: Any, wanted: set[int], free_from: int) -> None:
         table, number = self.video.table, raw.pts
+        if self._by_frame:
+            number = table.frame_packets.item(number) if number in self._owed else None
         if number is None or not self.origin <= number < self.next_packet:
             raise self._unplaced("a picture belongs to no packet")
         frame = table.packet_frames.item(number)

@@ -8,6 +8,7 @@ from paimon_video.options import Decode
 
 _CONTEXT_BYTES = 512 << 10
 USUAL_BUFFERS = 6
+_NVDEC_SURFACES, _NVDEC_BYTES = 32, 16 << 20
 # Motion vectors and tables lie beside each picture, and decoders that come and go leave gaps.
 _OVERHEAD = 1.55
 
@@ -16,6 +17,11 @@ def decoder_bytes(setup: CodecSetup, buffers: int = USUAL_BUFFERS) -> int:
     """Estimate a decoder from the buffers in which it has handed out pictures."""
     picture = (setup.width + 64) * (setup.height + 32) * _bytes_a_pixel(setup.pixel_format)
     return _CONTEXT_BYTES + int((buffers + 1) * picture * _OVERHEAD)
+
+
+def usual_decoder_bytes(setup: CodecSetup, on_gpu: bool) -> int:
+    """Estimate a decoder that cannot tell its buffers. NVDEC's are not measured, but its limit."""
+    return _NVDEC_BYTES + decoder_bytes(setup, _NVDEC_SURFACES) if on_gpu else decoder_bytes(setup)
 
 
 def picture_bytes(setup: CodecSetup, options: Decode) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from paimon_video.arrays import Int64s
-from paimon_video.decode.footprint import decoder_bytes, picture_bytes
+from paimon_video.decode.footprint import picture_bytes, usual_decoder_bytes
 from paimon_video.decode.frames import Frames, Outcome, Request
 from paimon_video.decode.planes import Planes
 from paimon_video.decode.pool import DecoderPool
@@ -87,7 +87,8 @@ class HeldFrames:
         if not self._done and not is_local(request.video.uri):
             self._ahead = _reading_ahead(video, self._frames[-1])
         gop_end = max(stop, bisect_right(self._frames, table.gop_of(last).stop - 1))
-        if (gop_end - stop) * picture_bytes(setup, request.options) <= decoder_bytes(setup):
+        rest = (gop_end - stop) * picture_bytes(setup, request.options)
+        if rest <= usual_decoder_bytes(setup, request.options.on_gpu):
             return gop_end, False
         return stop, True
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from paimon_video.decode.backend import Backend, Decoder
 from paimon_video.decode.cursor import Cursor
-from paimon_video.decode.footprint import USUAL_BUFFERS, decoder_bytes
+from paimon_video.decode.footprint import USUAL_BUFFERS, decoder_bytes, usual_decoder_bytes
 from paimon_video.decode.videos import Video
 from paimon_video.media.codec import CodecSetup
 
@@ -19,6 +19,7 @@ _REUSABLE = {"av1", "vp8", "vp9"}
 # Decoders that stand closer together than this save each other next to nothing.
 _FRAMES_PER_GUESS = 48
 _MOST_GUESSES = 256
+_MOST_GUESSES_ON_GPU = 8  # Their memory is the model's, and outside torch's allocator.
 
 
 class DecoderPool:
@@ -61,9 +62,10 @@ class DecoderPool:
                 decoder = spares[-1]
                 size = self._remove(decoder)
         if decoder is None:
-            decoder, size = backend.decoder(setup, backend.device), decoder_bytes(setup)
+            decoder = backend.decoder(setup, backend.device)
+            size = usual_decoder_bytes(setup, backend.on_gpu)
             self._alive.add(decoder)
-        cursor = Cursor(video, decoder, frames[0])
+        cursor = Cursor(video, decoder, frames[0], by_frame=backend.on_gpu)
         with self._lock:
             self._count_lent(cursor, size)
         return cursor
@@ -72,12 +74,15 @@ class DecoderPool:
         """Keep a cursor where it stands. `is_guess` says that no request is known to want it."""
         table, key = cursor.video.table, (cursor.video, backend)
         size = _bytes_of(cursor.decoder, table.packets.setup, len(cursor.kept))
+        most = _MOST_GUESSES
+        if backend.on_gpu:
+            size, most = usual_decoder_bytes(table.packets.setup, True), _MOST_GUESSES_ON_GPU
         with self._lock:
             if is_guess:
                 own = [other for other in self._shelves.get(key, ()) if other in self._guesses]
                 if len(own) > len(table) // _FRAMES_PER_GUESS:
                     self._remove(own[0])
-                elif len(self._guesses) >= _MOST_GUESSES:
+                elif len(self._guesses) >= most:
                     self._remove(next(iter(self._guesses)))
                 self._guesses[cursor] = None
             self._reserved -= self._lent.pop(cursor)
@@ -86,7 +91,8 @@ class DecoderPool:
     def recycle(self, cursor: Cursor, backend: Backend) -> None:
         """Keep only the decoder, for any video that is encoded in the same way."""
         packets = cursor.video.table.packets
-        if packets.setup.codec not in _REUSABLE or packets.side_data:
+        # On a GPU, torchcodec keeps spare decoders of its own.
+        if packets.setup.codec not in _REUSABLE or packets.side_data or backend.on_gpu:
             self.discard(cursor)
             return
         cursor.decoder.reset()

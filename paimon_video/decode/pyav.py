@@ -6,7 +6,7 @@ import av
 
 from paimon_video.decode.backend import PacketError
 from paimon_video.media.bitstream import Data
-from paimon_video.media.codec import CodecSetup, Extras, make_packet, open_decoder
+from paimon_video.media.codec import CodecSetup, Extras, check_memory, make_packet, open_decoder
 
 _LEAST_PIXELS_WATCHED = 128 * 128  # Smaller pictures weigh less than the decoder itself.
 _MOST_BUFFERS = 1024
@@ -38,6 +38,7 @@ class PyAvDecoder:
         try:
             frames = self._context.decode(packet)
         except av.FFmpegError as error:
+            check_memory(error)
             raise PacketError(error.strerror) from error
         if self._buffers is not None and len(self._buffers) < _MOST_BUFFERS:
             self._buffers.update(frame.planes[0].buffer_ptr for frame in frames)

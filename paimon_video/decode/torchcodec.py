@@ -1,5 +1,6 @@
 """The torchcodec backend. Imported only when it is asked for."""
 
+import re
 from fractions import Fraction
 from typing import Any
 
@@ -9,7 +10,7 @@ from torchcodec.decoders import ColorConverter, Packet, VideoCodecParameters, Vi
 
 from paimon_video.decode.backend import PacketError
 from paimon_video.decode.planes import plane_array
-from paimon_video.errors import DecodeError
+from paimon_video.errors import BackendError, DecodeError
 from paimon_video.media.bitstream import Data
 from paimon_video.media.codec import CodecSetup, Extras
 
@@ -20,6 +21,17 @@ _COLOR_SPACES = (
 )
 _COLOR_RANGES = ("unknown", "tv", "pc")
 _SIDE_DATA = {"new_extradata": "New Extradata", "palette": "Palette"}
+# These arrive as a RuntimeError, as a bad packet does.
+_MACHINE_FAULT = re.compile(r"out.of.memory|cannot allocate|create NVDEC|CUDA.error", re.I)
+
+
+def _raise_if_the_machines(error: Exception) -> None:
+    """A mask must never turn such a fault into zeros."""
+    if _MACHINE_FAULT.search(str(error)):
+        raise BackendError(
+            f"The decoder failed through no fault of the video: {error}. If memory has run out, "
+            "lower threads=, memory= or decoder_memory=."
+        ) from error
 
 
 def _value(names: tuple[str, ...], name: str) -> int:
@@ -70,6 +82,7 @@ class TorchcodecDecoder:
             self._decoder = VideoPacketDecoder(parameters, device=device)
             self._converter = ColorConverter(device=device)
         except (RuntimeError, ValueError) as error:
+            _raise_if_the_machines(error)
             raise DecodeError(
                 f"torchcodec cannot decode {setup.codec} ({error}); use backend='pyav'"
             ) from error
@@ -81,11 +94,16 @@ class TorchcodecDecoder:
             packet = Packet.from_bytes(data, pts=number, flags=int(is_key), side_data=named)
             frames = self._decoder.decode(packet)
         except RuntimeError as error:
+            _raise_if_the_machines(error)
             raise PacketError(str(error)) from error
         return [RawFrame(frame, self._converter) for frame in frames]
 
     def drain(self) -> list[RawFrame]:
-        return [RawFrame(frame, self._converter) for frame in self._decoder.drain()]
+        try:
+            return [RawFrame(frame, self._converter) for frame in self._decoder.drain()]
+        except RuntimeError as error:
+            _raise_if_the_machines(error)
+            raise PacketError(str(error)) from error
 
     def reset(self) -> None:
         self._decoder.reset()

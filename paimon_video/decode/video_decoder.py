@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _WORTH_PARKING = 12  # Packets that a fresh start would have to decode again.
 _PIXELS_TOGETHER = 1 << 18
+_IRREGULAR = "Its packets do not each give one picture, and NVDEC tells pictures apart by counting."
 
 _PYAV, _IMAGES = Backend(PyAvDecoder), Backend(ImageDecoder)
 
@@ -72,18 +73,20 @@ class VideoDecoder:
     def _raw_frames(self, video: Video, request: Request) -> Iterator[tuple[int, Any]]:
         options, backend = request.options, _backend_for(video, request.options)
         failed = _known_failures(video.table, request.frames)
-        has_pyav_behind = backend not in (_PYAV, _IMAGES) and not options.on_gpu
-        if has_pyav_behind:
-            failed |= self._check(video, [n for n in request.frames if n not in failed], request)
-        elif options.on_gpu:
+        has_pyav_behind = backend not in (_PYAV, _IMAGES)
+        if backend.on_gpu:
             self._fallbacks.check(video.source, video.table.packets.setup, options.device)
+        elif options.on_gpu:
+            self._fallbacks.warn(video.table.packets.setup, options.device, _IRREGULAR)
+        elif has_pyav_behind:
+            failed |= self._check(video, [n for n in request.frames if n not in failed], request)
         yield from failed.items()
         sound = [frame for frame in request.frames if frame not in failed]
         source = request.source or video.source
         reading = _Reading(video, backend, request.follows, request.overlap, source)
         for frame, raw in _decode(reading, sound, self._pool, self._counts):
             if has_pyav_behind and isinstance(raw, DecodeError):
-                # The system's FFmpeg may be old: 5.1 loses frames just after an open-GOP start.
+                # PyAV has the last word. An old system FFmpeg loses frames after an open-GOP start.
                 yield from _decode(_with_pyav(video, None), [frame], self._pool, self._counts)
             else:
                 yield frame, raw
@@ -204,6 +207,8 @@ def _backend_for(video: Video, options: Decode) -> Backend:
         return _IMAGES
     if options.mode == "raw" and not (setup.pixel_format or "yuv").startswith(("yuv", "gray")):
         return _PYAV  # torchcodec gives no palette indexes, for one.
+    if options.on_gpu and not video.table.is_regular:
+        return _PYAV
     return backend_of(options)
 
 

@@ -1,9 +1,10 @@
 """Runs jobs. The same code serves inline, in threads and in a helper process."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -90,6 +91,8 @@ class Worker:
             groups.setdefault((video, stretch), {}).setdefault(frame, []).append(slot)
         most = -(-sum(map(len, groups.values())) // threads)
         run = partial(self._run, job, Writer(job.target), holdings)
+        if (options := self._columns[job.column].options).on_gpu:
+            run = partial(_on_gpu, options.device, run)
         for (video, stretch), slots in groups.items():
             frames = sorted(slots)
             if stretch != NO_STRETCH:
@@ -160,3 +163,10 @@ class Worker:
         if held is not None and held.uses_left <= 0:
             holdings.pop((job.column, video, stretch)).close()
         return result
+
+
+def _on_gpu(device: str, run: Callable[..., Result], *arguments: Any) -> Result:
+    from paimon_video.decode import cuda  # Loads torch, which helpers do without.
+
+    with cuda.decoding_on(device):
+        return run(*arguments)

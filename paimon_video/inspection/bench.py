@@ -2,7 +2,6 @@
 
 import itertools
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from paimon_video.decode.cache.store import FrameCache
 from paimon_video.inspection.info import in_units
 from paimon_video.inspection.target import Target
 from paimon_video.runtime.progress import with_progress
+from paimon_video.storage.scratch import scratch_folder
 
 _WORTH_IT = 1.2  # A smaller gain may be noise.
 _SHARE_OF_DISK = 0.5
@@ -36,7 +36,7 @@ def bench(
         return ContiguousWindowDataset(target.query.scan(), **settings, **more)  # type: ignore[arg-type]
 
     plain, ways = dataset(), {}
-    with tempfile.TemporaryDirectory(prefix="paimon-video-", dir=cache_folder) as scratch:
+    with scratch_folder(cache_folder) as scratch:
         room = int(shutil.disk_usage(scratch).free * _SHARE_OF_DISK)
         orders = {"in order": False, "uniform": True, "local": "local", "warm cache": True}
         for name, shuffle in with_progress(orders.items(), progress and "Measuring"):

@@ -17,6 +17,7 @@ from paimon_video.runtime.parallel import in_threads
 from paimon_video.storage.encoded import NULL, ImageRun
 from paimon_video.storage.errors import storage_errors
 from paimon_video.table.snapshot import snapshot_of
+from paimon_video.table.tags import tagged
 
 CLIP = 16
 
@@ -32,7 +33,9 @@ def table_info(target: Target) -> dict[str, Any]:
         latest = snapshots.get_latest_snapshot()
         numbers = range(latest.id, max(latest.id - _SNAPSHOTS_LISTED, 0), -1) if latest else ()
         history = list(filter(None, map(snapshots.get_snapshot_by_id, numbers)))
-        tags = {name: table.tag_manager().get(name).id for name in table.tag_manager().list_tags()}
+        # A tag whose file was cut short has no snapshot. The next `pin` of that name mends it.
+        tagged_at = {name: tagged(table, name) for name in table.tag_manager().list_tags()}
+        tags = {name: snapshot and snapshot.id for name, snapshot in tagged_at.items()}
     report: dict[str, Any] = {
         "table": query.name,
         "snapshot": shown and shown.id,
@@ -122,7 +125,7 @@ def _kind(table: PacketTable) -> tuple[str, int, int]:
 
 def _advice(cameras: list[dict[str, Any]], frames: int) -> list[str]:
     known = [camera for camera in cameras if camera["height"]]
-    reader = frames * sum(3 * camera["height"] * camera["width"] for camera in known)
+    decoded = frames * sum(3 * camera["height"] * camera["width"] for camera in known)
     advice = []
     if any(camera["unreadable"] or not camera["height"] for camera in cameras):
         advice.append("Some frames cannot be read. `paimon-video verify` names them.")
@@ -131,7 +134,7 @@ def _advice(cameras: list[dict[str, Any]], frames: int) -> list[str]:
     if any((camera["waste"] or 1) > 1 for camera in known):
         advice.append(
             f'shuffle="local" decodes each frame about once an epoch, and a FrameCache of '
-            f"{in_units(reader)} only once ever."
+            f"{in_units(decoded)} only once ever."
         )
     if any((camera["gop"] or 1) > _LONG_GOP for camera in known):
         advice.append("For a uniform shuffle without a cache, `paimon-video transcode` to GOP 2.")

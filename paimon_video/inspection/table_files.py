@@ -1,5 +1,6 @@
 """Faults of a table's own files, past which pypaimon cannot scan."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,7 +8,9 @@ from paimon_video.errors import PaimonVideoError
 from paimon_video.inspection.target import Target
 from paimon_video.lerobot import metadata
 from paimon_video.runtime.parallel import in_threads
+from paimon_video.table.index import FrameIndex
 from paimon_video.table.query import Query
+from paimon_video.table.selection import GROUP_KEY
 from paimon_video.table.snapshot import PinnedScan
 
 
@@ -70,3 +73,20 @@ def bad_companions(query: Query) -> Iterator[Problem]:
             metadata.Companions(query.table).read(part)
         except PaimonVideoError as error:
             yield Problem(None, f"LeRobot's {part}", "unreadable", str(error))
+
+
+def unlisted(index: FrameIndex) -> Iterator[Problem]:
+    """Yield the episodes of a LeRobot table that an export and the plug-in would refuse."""
+    table, rows = index.selection.query.table, Counter[Any]()
+    if not metadata.is_lerobot_table(table) or index.group_key != GROUP_KEY:
+        return
+    try:
+        episodes = metadata.Companions(table, index.snapshot).episodes
+    except PaimonVideoError:  # `bad_companions` reports it.
+        return
+    listed = dict(zip(*episodes.select([GROUP_KEY, "length"]).to_pydict().values(), strict=True))
+    for key, length in zip(index.sequences.keys.to_pylist(), index.sequences.lengths, strict=True):
+        rows[key] += int(length)
+    for key, count in rows.items():
+        if count > (length := listed.get(key, 0)):
+            yield Problem(key, None, "unlisted", f"LeRobot's metadata has {length} of {count} rows")

@@ -16,7 +16,7 @@ from paimon_video.errors import (
     PaimonVideoError,
     StorageError,
 )
-from paimon_video.inspection.table_files import Problem, bad_companions, bad_files
+from paimon_video.inspection.table_files import Problem, bad_companions, bad_files, unlisted
 from paimon_video.inspection.target import Target
 from paimon_video.loading.reader import RowReader
 from paimon_video.runtime.parallel import in_threads
@@ -35,6 +35,7 @@ def verify(target: Target, deep: bool, progress: bool) -> dict[str, Any]:
         if None not in lost:
             reader = (target.narrowed(lost, keep=False) if lost else target).open()
             problems += _in_rows(reader, deep, progress)
+            problems += unlisted(reader.index)
             rows = reader.index.sequences.row_count
     except EmptyError as error:
         problems += _left_out(error.left_out, target.expand)

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-from pypaimon.common.file_io import FileIO
-from pypaimon.common.options import Options as CatalogOptions
 from pypaimon.table.row.blob import VideoFrameDescriptor
 
 from paimon_video.errors import DecodeError, InstallError
-from paimon_video.media.index import build_table
 from paimon_video.media.source import ByteSource
 from paimon_video.storage.paths import is_local, normalized
+from paimon_video.storage.remote import storage_at
 from paimon_video.table.location import Options
+from paimon_video.writing.files import whole_table
 
 __all__ = ["frame_descriptors"]
 
@@ -35,11 +34,11 @@ def frame_descriptors(path: Any, *, options: Options = None) -> Any:
 def _cells(path: str, options: dict[str, str]) -> list[bytes]:
     uri = normalized(path)
     uri = f"file:{uri}" if is_local(uri) else uri  # Or Hadoop would look in its default store.
-    storage = FileIO.get(uri, CatalogOptions(options))
+    storage = storage_at(uri, options)
     size = storage.get_file_size(uri)
     source = ByteSource(size, lambda offset, length: storage.read_file_range(uri, offset, length))
     try:
-        frames = len(build_table(source))
+        frames = len(whole_table(source))
     except DecodeError as error:
         raise DecodeError(f"Cannot import {path}: {error}.") from error
     return [VideoFrameDescriptor(uri, 0, size, n, -1, 0).serialize() for n in range(frames)]

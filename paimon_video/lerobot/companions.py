@@ -11,12 +11,13 @@ from pypaimon.multimodal.table import MultimodalTable
 from pypaimon.schema.data_types import PyarrowFieldParser
 from pypaimon.schema.schema_change import SchemaChange
 
-from paimon_video.errors import ArgumentError
+from paimon_video.errors import ArgumentError, StorageError
 from paimon_video.lerobot import metadata, receipts
 from paimon_video.lerobot.meta import Meta, labels_table
 from paimon_video.lerobot.metadata import Companions
 from paimon_video.storage.errors import storage_errors
 from paimon_video.table.location import find_table
+from paimon_video.writing.destination import drop_if_unused
 from paimon_video.writing.lock import commit_lock
 
 
@@ -34,7 +35,8 @@ def options_for(catalog: Any, name: str, meta: Meta) -> dict[str, str]:
     """Return the options by which a new frames table names its companions."""
     parts = [part for part in metadata.PARTS if part != "subtasks" or "subtask" in meta.labels]
     options = {metadata.option_of(part): f"{name}__{part}" for part in parts}
-    if taken := [other for other in options.values() if find_table(catalog, other)]:
+    taken = [other for other in options.values() if find_table(catalog, other)]
+    if taken and find_table(catalog, name) is None:  # Or they are those of an unfinished write.
         raise ArgumentError(
             f"{name} needs the names {taken}. Drop those tables, or choose another."
         )
@@ -94,16 +96,18 @@ def _overwrite(table: Any, content: pa.Table, rows: int) -> None:
 def clean_up(frames: MultimodalTable, is_new: bool) -> None:
     """Take back what a failed write left. We pass over it, but pypaimon's reader does not."""
     raw = frames.raw_table
-    with contextlib.suppress(Exception), commit_lock(raw):  # A rerun does without this.
-        if raw.snapshot_manager().get_latest_snapshot() is not None:
+    if is_new:
+        drop_if_unused(frames, list(metadata.own_names(raw).values()))
+    # A rerun does without this.
+    with contextlib.suppress(StorageError), storage_errors("Cannot roll back"):
+        if raw.snapshot_manager().get_latest_snapshot() is None:
+            return
+        with commit_lock(raw):
             companions = Companions(raw)
             for table in map(frames.catalog.get_table, metadata.own_names(raw).values()):
                 right = companions.snapshot(table)
                 if right and right.id != table.snapshot_manager().get_latest_snapshot().id:
                     table.rollback_to(right.id)
-        elif is_new:
-            for name in (*metadata.own_names(raw).values(), frames.identifier):
-                frames.catalog.drop_table(name, ignore_if_not_exists=True)
 
 
 def index_for_pypaimon(frames: MultimodalTable) -> None:

@@ -2,8 +2,6 @@
 
 import logging
 import os
-import shutil
-import tempfile
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -14,13 +12,14 @@ from paimon_video.lerobot import companions, metadata
 from paimon_video.lerobot.dataset_writer import DatasetWriter
 from paimon_video.lerobot.features import BOOKKEEPING
 from paimon_video.lerobot.hints import is_image_feature, select_features
-from paimon_video.lerobot.inferred import infer_feature, infer_fps
+from paimon_video.lerobot.inferred import infer_feature, infer_fps, warn_of_new_times
 from paimon_video.lerobot.meta import Meta
 from paimon_video.loading.reader import RowReader
 from paimon_video.options import Decode
 from paimon_video.runtime.progress import with_progress
 from paimon_video.storage.errors import storage_errors
 from paimon_video.storage.paths import absolute, is_uri
+from paimon_video.storage.scratch import scratch_folder
 from paimon_video.table.index import FrameIndex
 from paimon_video.table.location import Location, Options
 from paimon_video.table.query import Query, Source
@@ -45,7 +44,7 @@ def export_lerobot(
     is re-encoded. The folder appears whole or not at all.
 
     Args:
-        fps: for a table that is not from LeRobot. By default that of its first video.
+        fps: for a table that is not from LeRobot. By default that of its timestamps or videos.
         task: the task's text, for such a table if it has no `task` column.
     """
     if is_uri(place := absolute(os.fspath(root))):
@@ -66,6 +65,7 @@ def export_lerobot(
         raise ArgumentError(f"fps must be positive, not {fps!r}.")
     is_everything = _check_whole(index, base)
     fps = base.info["fps"] if base else fps or infer_fps(reader)
+    warn_of_new_times(index, fps)
     known = base.info["features"] if base else {}
     features = {
         name: known.get(name) or infer_feature(reader, name, fps)
@@ -82,8 +82,7 @@ def export_lerobot(
 
     with storage_errors(f"Cannot write {root}"):
         target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(".unfinished", f".{target.name}.", target.parent))
-        try:
+        with scratch_folder(target.parent) as scratch:
             folder = scratch / target.name  # Made with the usual permissions.
             writer = DatasetWriter(reader, folder, info, base, task, is_everything)
             episodes = range(len(index.sequences.lengths))
@@ -91,8 +90,6 @@ def export_lerobot(
                 writer.add(episode)
             writer.finish()
             folder.rename(target)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
     return target
 
 

@@ -100,7 +100,7 @@ class Extension:
         own, before = self._dataset.meta.stats, _after(base, "dataset_to_index", 0)
         weights = before, self.next_index - before
         return {
-            name: merge([figures, own[name]], weights)
+            name: merge(name, [figures, own[name]], weights)
             if name in own and name not in self._exact
             else figures
             for name, figures in base.stats.items()

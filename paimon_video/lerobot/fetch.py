@@ -3,20 +3,20 @@
 import contextlib
 import os
 import re
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from pyarrow import fs
-from pypaimon.common.file_io import FileIO
-from pypaimon.common.options import Options as CatalogOptions
 
 from paimon_video.errors import ArgumentError, ArgumentTypeError, NotFoundError, StorageError
 from paimon_video.storage.errors import storage_errors
 from paimon_video.storage.paths import absolute, is_uri
+from paimon_video.storage.remote import storage_at
+from paimon_video.storage.scratch import scratch_folder
 from paimon_video.table.location import Location, Options
 
 _REPO = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)/?")
+_FORMAT_TAGS = "v3.0", "v2.1", "v2.0"
 
 
 @contextlib.contextmanager
@@ -29,9 +29,9 @@ def local_copy(root: Location, revision: str | None, options: Options) -> Iterat
     elif revision is not None:
         raise ArgumentError(f"revision= goes with a Hub repo id, which {root} is not.")
     elif is_uri(place):
-        with tempfile.TemporaryDirectory(prefix="paimon-video-") as scratch:
+        with scratch_folder() as scratch:
             _download(place, scratch, options)
-            yield Path(scratch)
+            yield scratch
     else:
         yield Path(place)
 
@@ -46,12 +46,14 @@ def is_remote(root: str) -> bool:
 
 
 def _from_hub(repo_id: str, revision: str | None) -> Path:
-    import huggingface_hub
+    from huggingface_hub import snapshot_download, utils
 
     try:
-        return Path(
-            huggingface_hub.snapshot_download(repo_id, repo_type="dataset", revision=revision)
-        )
+        # LeRobot reads the tag of its format, and `main` may have moved on since.
+        for tag in _FORMAT_TAGS if revision is None else ():
+            with contextlib.suppress(utils.RevisionNotFoundError, utils.LocalEntryNotFoundError):
+                return Path(snapshot_download(repo_id, repo_type="dataset", revision=tag))
+        return Path(snapshot_download(repo_id, repo_type="dataset", revision=revision))
     except Exception as error:
         kind = StorageError if getattr(error, "errno", None) else NotFoundError
         reason = str(error).strip().partition("\n")[0]
@@ -60,13 +62,13 @@ def _from_hub(repo_id: str, revision: str | None) -> Path:
         ) from error
 
 
-def _download(uri: str, folder: str, options: Options) -> None:
+def _download(uri: str, folder: Path, options: Options) -> None:
     with storage_errors(f"Cannot fetch the dataset {uri}"):
-        storage = FileIO.get(uri, CatalogOptions(dict(options or {})))
+        storage = storage_at(uri, options)
         base = storage.to_filesystem_path(uri).rstrip("/")
         for entry in storage.filesystem.get_file_info(fs.FileSelector(base, recursive=True)):
             if entry.is_file:
-                target = inside(Path(folder), entry.path.removeprefix(base).lstrip("/"))
+                target = inside(folder, entry.path.removeprefix(base).lstrip("/"))
                 target.parent.mkdir(parents=True, exist_ok=True)
                 fs.copy_files(entry.path, str(target), source_filesystem=storage.filesystem)
 

@@ -24,7 +24,8 @@ from paimon_video.table.query import Query
 from paimon_video.table.snapshot import PinnedScan, snapshot_of
 from paimon_video.table.values import to_numpy
 from paimon_video.writing.commit import Part, commit_staged, latest_snapshot, lost_race, stage
-from paimon_video.writing.writer import create_table, next_episode
+from paimon_video.writing.destination import create_table
+from paimon_video.writing.writer import next_episode
 
 logger = logging.getLogger("paimon_video")
 
@@ -54,7 +55,8 @@ def import_lerobot(
 
     Args:
         root: a folder, a URI, or a Hub repo id such as "lerobot/pusht".
-        revision: the Hub's branch, tag or commit.
+        revision: the Hub's branch, tag or commit. By default the tag of the newest format, as in
+            LeRobot, and `main` if there is none.
         source_options: credentials for a URI, if they are not those in `options`.
         deep: decode every frame, rather than those whose bytes look wrong.
         allow_extra_frames: accept an episode with more video frames than rows.

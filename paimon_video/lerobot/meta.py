@@ -10,6 +10,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from paimon_video.errors import DataError
+
 FILES_PER_CHUNK = 1000
 V3_LAYOUT: dict[str, Any] = {
     "codebase_version": "v3.0",
@@ -63,9 +65,13 @@ def stats_columns(stats: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     }
 
 
-def merge(parts: Sequence[Figures], weights: Sequence[int]) -> Figures:
+def merge(feature: str, parts: Sequence[Figures], weights: Sequence[int]) -> Figures:
     """Combine the statistics of several sets of rows. Quantiles can only be averaged."""
     shared = [name for name in parts[0] if all(part.get(name) is not None for part in parts)]
+    shapes = {name: {np.shape(part[name]) for part in parts} for name in shared}
+    moments = shapes.get("mean", set()) | shapes.get("std", set())
+    if any(len(each) > 1 for each in (*shapes.values(), moments)):
+        raise DataError(f"The statistics of {feature!r} differ in shape.")
     each = {name: np.array([part[name] for part in parts], float) for name in shared}
     merged = {name: np.average(values, 0, weights) for name, values in each.items()}
     merged |= {name: getattr(each[name], name)(0) for name in ("min", "max") if name in each}

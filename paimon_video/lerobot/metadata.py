@@ -12,6 +12,7 @@ from paimon_video.storage.errors import storage_errors
 from paimon_video.table.location import find_table
 from paimon_video.table.query import Query
 from paimon_video.table.snapshot import PinnedScan
+from paimon_video.table.tags import tagged
 
 PARTS = ("info", "stats", "episodes", "tasks", "subtasks")
 PANDAS_OPTION = "pypaimon.lerobot.pandas-metadata"
@@ -84,8 +85,8 @@ class Companions:
     def snapshot(self, table: Any) -> Any:
         snapshots = table.snapshot_manager()
         tag = self._frames.options.scan_tag_name()
-        if tag and (tagged := table.tag_manager().get(tag)):
-            return tagged
+        if tag and (at_tag := tagged(table, tag)):
+            return at_tag
         snapshot = snapshots.get_latest_snapshot()
         while snapshot and int((snapshot.properties or {}).get(ROWS_PROPERTY, 0)) > self._rows:
             if (earlier := snapshots.get_snapshot_by_id(snapshot.id - 1)) is None:
@@ -98,7 +99,7 @@ class Companions:
             return None
         with storage_errors(self._doing):
             tag = self._frames.options.scan_tag_name()
-            if tag and table.tag_manager().get(tag):
+            if tag and tagged(table, tag):
                 table = table.copy({"scan.tag-name": tag})
             elif snapshot := self.snapshot(table):
                 table = table.copy({"scan.snapshot-id": str(snapshot.id)})
@@ -142,4 +143,7 @@ def label_column(rows: pa.Table, kind: str) -> str:
 
 def labels_in(rows: pa.Table, kind: str) -> dict[int, str]:
     texts = rows[label_column(rows, kind)].to_pylist()
-    return dict(sorted(zip(rows[f"{kind}_index"].to_pylist(), texts, strict=True)))
+    numbers = rows[f"{kind}_index"].to_pylist()
+    if not all(type(number) is int for number in numbers):
+        raise DataError(f"The {kind}s need a whole number as each {kind}_index.")
+    return dict(sorted(zip(numbers, texts, strict=True), key=lambda pair: pair[0]))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paimon_video.decode.footprint import decoder_bytes, picture_bytes
+from paimon_video.decode.footprint import picture_bytes, usual_decoder_bytes
 from paimon_video.errors import DecodeError
 from paimon_video.loading.source import SampleSource
 from paimon_video.runtime.parallel import in_threads
@@ -93,7 +93,8 @@ def _cost(source: SampleSource, column: str) -> ColumnCost | None:
             if column in reader.index.images:  # Only decoding one shows its size.
                 shape, dtype = reader.picture_type(column, video)
                 size = math.prod(shape) * np.dtype(dtype).itemsize
-            return size, decoder_bytes(table.packets.setup), around_a_frame
+            on_gpu = reader.decodes[column].on_gpu
+            return size, usual_decoder_bytes(table.packets.setup, on_gpu), around_a_frame
         return None
 
     count = len(reader.index.cells[column].videos)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from paimon_video.decode import cuda
 from paimon_video.decode.target import Shape
 
 _SMALLEST_RECYCLED = 1 << 20
@@ -82,4 +83,4 @@ class LocalBuffer:
     def _new(self, shape: Shape, dtype: str) -> torch.Tensor:
         if self._device == "cpu":
             return self._allocate(shape, dtype)
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
+        return cuda.new_tensor(shape, dtype, self._device)

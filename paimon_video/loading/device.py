@@ -1,11 +1,13 @@
 """A batch's way to its device."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
+from paimon_video.decode import cuda
 from paimon_video.errors import ArgumentError, BackendError
+from paimon_video.options import Decode
 
 
 def checked_device(device: torch.device | str | int | None) -> torch.device | None:
@@ -41,3 +43,20 @@ def bytes_in(batch: Any) -> int:
 def pin(batch: Any) -> Any:
     """Return the batch in pinned memory, from which a copy to a GPU is asynchronous."""
     return map_tensors(batch, lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
+
+
+def hand_over(batch: Any, decodes: Iterable[Decode]) -> Any:
+    """Return a batch or samples, with what lies on a GPU made safe for this thread's stream."""
+    if devices := {torch.device(options.device).type for options in decodes if options.on_gpu}:
+        for tensor in _tensors_in(batch):
+            if tensor.device.type in devices:
+                cuda.hand_over(tensor)
+    return batch
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []

@@ -210,7 +210,7 @@ class Pipeline:
                 size *= 2
             self._learn(size + budget.SLOT_BYTES * read.frame_count // len(read.batches) + 1)
         samples = read.batches[pending.place]
-        return samples.stop - samples.start, batch
+        return samples.stop - samples.start, device.hand_over(batch, self._reader.decodes.values())
 
     def _learn(self, batch_bytes: int) -> None:
         """Share the memory out anew, if a batch has turned out larger than any before."""

@@ -19,6 +19,7 @@ from paimon_video.decode.worker import Holdings
 from paimon_video.errors import DataError
 from paimon_video.loading.buffers import Allocate, LocalBuffer, fresh_tensor
 from paimon_video.loading.collate import collate
+from paimon_video.loading.device import hand_over
 from paimon_video.loading.pictures import Pictures, Types
 from paimon_video.loading.reader import RowReader
 from paimon_video.loading.routing import Route, going_on
@@ -288,4 +289,4 @@ def _read_now(
             read.settle(pool.submit(tasks).result())
     else:
         read.settle(task.run() for job in jobs for task in worker.tasks(job, Holdings()))
-    return read.batch(0)
+    return hand_over(read.batch(0), reader.decodes.values())

@@ -30,6 +30,7 @@ from paimon_video.runtime.parallel import in_threads
 from paimon_video.storage.encoded import NULL, Encoded
 from paimon_video.storage.files import Access, Files
 from paimon_video.storage.paths import is_local
+from paimon_video.storage.patience import patience_for
 from paimon_video.table.index import FrameIndex
 from paimon_video.table.selection import Selection
 from paimon_video.table.sequences import Gaps
@@ -38,7 +39,7 @@ from paimon_video.table.snapshot import PinnedScan
 DECODER_MEMORY = 256 << 20
 MAX_OPEN_FILES = 32
 
-_USUAL_FPS = 30  # For images, and videos of one frame.
+USUAL_FPS = 30  # For images, and videos of one frame.
 
 logger = logging.getLogger("paimon_video")
 
@@ -99,14 +100,19 @@ class RowReader:
         decoder_memory = checks.byte_count(decoder_memory, "decoder_memory", 0)
         max_open_files = checks.integer(max_open_files, "max_open_files")
         self._masked_records = PaimonVideoError if gaps == "anything" else DecodeError
-        scan = PinnedScan(selection.query, selection.scanned, selection.rows_at_once)
+        patiently = patience_for(selection.query.table)
+        scan = patiently(
+            partial(PinnedScan, selection.query, selection.scanned, selection.rows_at_once)
+        )
         self.access = Access(
             pickle.dumps(scan.table.file_io), scan.table.table_path, max_open_files
         )
         self.cache, self.built_ns = cache, time.time_ns()
         files = ProcessLocal(partial(Files, self.access))
         self._sources = ProcessLocal(partial(_new_sources, files, cache, self.built_ns))
-        self.index = index = FrameIndex(selection, scan, gaps, files, self._count_frames)
+        self.index = index = patiently(
+            partial(FrameIndex, selection, scan, gaps, files, self._count_frames)
+        )
         self._new_worker = partial(_new_worker, self._sources, index, self.decodes)
         self._worker = ProcessLocal(partial(self._new_worker, decoder_memory))
         for name in index.images:
@@ -185,8 +191,8 @@ class RowReader:
         videos, _ = self.index.locate(column, positions)
         for video in () if column in self.index.images else videos[videos != NULL][:1]:
             with contextlib.suppress(DecodeError):
-                return self.open_video(column, video).table.frame_rate or _USUAL_FPS
-        return _USUAL_FPS
+                return self.open_video(column, video).table.frame_rate or USUAL_FPS
+        return USUAL_FPS
 
     def log_once(self, column: str, video: int, problem: str) -> None:
         if self._logged.setdefault((column, video), problem) is problem:

@@ -1,5 +1,6 @@
 """One rank's way through the epochs. The loader and the sampler both follow it."""
 
+import contextlib
 import functools
 import logging
 import math
@@ -13,9 +14,9 @@ from paimon_video import checks
 from paimon_video.arrays import Int64s
 from paimon_video.errors import ArgumentError
 from paimon_video.loading import budget, state
+from paimon_video.loading.epochs import Epochs, Progress
 from paimon_video.loading.routing import InLanes, InOrder, Router, Scattered
 from paimon_video.loading.source import SampleSource
-from paimon_video.loading.state import Position
 from paimon_video.runtime.pool import thread_count
 from paimon_video.sampling.lanes import ColumnCost, Lanes, cut_cost, mixing, plan_lanes, with_gaps
 from paimon_video.sampling.order import EpochOrder, Shuffle, Stage, samples_per_rank
@@ -29,8 +30,8 @@ logger = logging.getLogger("paimon_video")
 class Pass:
     """The batches that are left of one epoch."""
 
-    def __init__(self, position: Position, order: EpochOrder, rank: int) -> None:
-        self._position = position
+    def __init__(self, progress: Progress, order: EpochOrder, rank: int) -> None:
+        self.progress, position = progress, progress.position
         self.seed_and_epoch = position.seed, position.epoch
         stage = position.stages[-1]
         self._batch_size = stage.batch_size
@@ -40,14 +41,6 @@ class Pass:
     def batches(self) -> Iterator[Int64s]:
         for start in range(0, len(self.samples), self._batch_size):
             yield self.samples[start : start + self._batch_size].astype(np.int64)
-
-    def count_consumed(self) -> None:
-        stages = self._position.stages
-        stages[-1] = stages[-1]._replace(batches=stages[-1].batches + 1)
-
-    def finish(self) -> None:
-        self._position.epoch += 1
-        self._position.stages = []
 
 
 class Schedule:
@@ -67,11 +60,10 @@ class Schedule:
         checks.one_of(shuffle, "shuffle", (False, True, "local"))
         self.shuffle: Shuffle = "local" if shuffle == "local" else bool(shuffle)
         self.memory = checks.byte_count(memory, "memory", 1)
-        self._drop_last = bool(drop_last)
+        self.drop_last = bool(drop_last)
         self._rank = None if rank is None else checks.integer(rank, "rank", 0)
         self._world_size = None if world_size is None else checks.integer(world_size, "world_size")
-        self._position = Position(checks.integer(seed, "seed", 0), 0)
-        self._is_begun = False  # Whether a pass has taken the position for its own.
+        self.epochs = Epochs(checks.integer(seed, "seed", 0))
         self._has_warned = False
         if not len(self):
             raise ArgumentError(
@@ -81,7 +73,7 @@ class Schedule:
 
     def __len__(self) -> int:
         total, world_size = len(self.source.samples), self._ranks()[1]
-        size = samples_per_rank(total, world_size, self.batch_size, self._drop_last)
+        size = samples_per_rank(total, world_size, self.batch_size, self.drop_last)
         return -(-size // self.batch_size)
 
     def _ranks(self) -> tuple[int, int]:
@@ -97,27 +89,37 @@ class Schedule:
             )
         return rank or 0, world_size
 
-    def set_epoch(self, epoch: int) -> None:
-        epoch = checks.integer(epoch, "epoch", 0)
-        # A training loop calls this at the top of each epoch, also of one that was just resumed.
-        if self._is_begun or epoch != self._position.epoch:
-            self._position, self._is_begun = Position(self._position.seed, epoch), False
+    def leave_ranks_to(self, sharder: str) -> None:
+        """Give every rank the whole epoch, since `sharder` deals its batches out."""
+        if (self._world_size or 1) > 1:
+            raise ArgumentError(
+                f"{sharder} deals this sampler's batches out to the ranks, so with world_size="
+                f"{self._world_size} most samples would be lost. Drop rank= and world_size=."
+            )
+        self._rank, self._world_size = 0, 1
 
-    def begin(self) -> Pass:
-        position = self._position
-        if self._is_begun and position.stages:  # The pass before was left early.
-            position = self._position = Position(position.seed, position.epoch + 1)
+    def set_epoch(self, epoch: int) -> None:
+        self.epochs.set_epoch(checks.integer(epoch, "epoch", 0))
+
+    @contextlib.contextmanager
+    def next_pass(self) -> Iterator[Pass]:
+        """The pass counts as finished unless an exception, such as `GeneratorExit`, ends it."""
         rank, world_size = self._ranks()
-        sizes = world_size, self.batch_size, self._drop_last
-        if not position.stages or position.stages[-1][:3] != sizes:
-            position.stages.append(Stage(*sizes, self._lanes(world_size)))
-        self._is_begun = True
-        counts = self.source.samples.counts
-        order = EpochOrder(np.cumsum(counts), self.shuffle, position.seed, position.epoch)
-        current = Pass(position, order, rank)
-        if current.starts is not None and len(current.samples):
-            self._check_mixing(current.samples)
-        return current
+        sizes, lanes = (world_size, self.batch_size, self.drop_last), self._lanes(world_size)
+        progress = self.epochs.begin()
+        try:
+            position = progress.position
+            if not position.stages or position.stages[-1][:3] != sizes:
+                position.stages.append(Stage(*sizes, lanes))
+            counts = self.source.samples.counts
+            order = EpochOrder(np.cumsum(counts), self.shuffle, position.seed, position.epoch)
+            current = Pass(progress, order, rank)
+            if current.starts is not None and len(current.samples):
+                self._check_mixing(current.samples)
+            yield current
+            self.epochs.finish(progress)
+        finally:
+            self.epochs.end(progress)
 
     def router(self, current: Pass, cores: int) -> Router:
         """Return how the work of a pass is dealt out."""
@@ -167,7 +169,7 @@ class Schedule:
         return state.identity(self.source)
 
     def state_dict(self) -> dict[str, Any]:
-        return state.save(self._position, self.shuffle, self._identity)
+        return state.save(self.epochs.shown, self.shuffle, self._identity)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._position, self._is_begun = state.load(saved, self.shuffle, self._identity), False
+        self.epochs.choose(state.load(saved, self.shuffle, self._identity))

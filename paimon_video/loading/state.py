@@ -7,6 +7,7 @@ from typing import Any
 import xxhash
 
 from paimon_video import checks
+from paimon_video.entries import Entries
 from paimon_video.errors import ArgumentError
 from paimon_video.loading.source import SampleSource
 from paimon_video.sampling.lanes import Lanes
@@ -57,64 +58,60 @@ def save(position: Position, shuffle: Shuffle, own: Mapping[str, Any]) -> dict[s
     return {"version": VERSION, **own, "windows": dict(own["windows"]), **order}
 
 
-def load(state: Mapping[str, Any], shuffle: Shuffle, own: Mapping[str, Any]) -> Position:
-    try:
-        if state["version"] != VERSION:
-            raise ArgumentError(
-                f"This loader state has version {state['version']!r}, but this release reads "
-                f"version {VERSION}. Upgrade paimon_video."
-            )
-        _check_same(state, shuffle, own)
-        return Position(
-            checks.integer(state["seed"], "The state's seed", 0),
-            checks.integer(state["epoch"], "The state's epoch", 0),
-            [_stage(stage, shuffle, own["samples"]) for stage in state["stages"]],
+def load(saved: Mapping[str, Any], shuffle: Shuffle, own: Mapping[str, Any]) -> Position:
+    state = Entries(saved, "The state from WindowLoader.state_dict()", ArgumentError)
+    if state.any("version") != VERSION:
+        raise ArgumentError(
+            f"This loader state has version {state.any('version')!r}, but this release reads "
+            f"version {VERSION}. Upgrade paimon_video."
         )
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ArgumentError(
-            f"This is no state from WindowLoader.state_dict(): {error!r}."
-        ) from None
+    _check_same(state, shuffle, own)
+    stages = (
+        Entries(stage, "A stage of the state", ArgumentError) for stage in state.of("stages", list)
+    )
+    return Position(
+        checks.integer(state.any("seed"), "The state's seed", 0),
+        checks.integer(state.any("epoch"), "The state's epoch", 0),
+        [_stage(stage, shuffle, own["samples"]) for stage in stages],
+    )
 
 
-def _check_same(state: Mapping[str, Any], shuffle: Shuffle, own: Mapping[str, Any]) -> None:
-    if state["snapshot"] != own["snapshot"]:
+def _check_same(state: Entries, shuffle: Shuffle, own: Mapping[str, Any]) -> None:
+    if state.any("snapshot") != own["snapshot"]:
+        number = state.any("snapshot_id")
         raise ArgumentError(
-            f"The state was saved at snapshot {state['snapshot_id']} of {state['table']}, but this "
+            f"The state was saved at snapshot {number} of {state.any('table')}, but this "
             f"dataset reads another one: snapshot {own['snapshot_id']} of {own['table']}. Build it "
-            f"from table.scan(snapshot_id={state['snapshot_id']}), or from a tag on that snapshot. "
+            f"from table.scan(snapshot_id={number}), or from a tag on that snapshot. "
             "If that snapshot was rolled back or has expired, start afresh with set_epoch()."
         )
     for name, value in own["windows"].items():
-        if state["windows"][name] != value:
-            saved = f"{name}={state['windows'][name]!r}, not {value!r}"
+        if (theirs := state.object("windows").any(name)) != value:
+            saved = f"{name}={theirs!r}, not {value!r}"
             raise ArgumentError(
                 "The state was saved with other window settings: "
                 f"{'other columns or offsets' if name == 'offsets' else saved}. "
                 "Build the dataset with the arguments of the run that saved it."
             )
-    if state["rows"] != own["rows"]:
+    if state.any("rows") != own["rows"]:
         raise ArgumentError(
-            f"The state was saved over other rows ({state['samples']} windows; this dataset has "
-            f"{own['samples']}). Use the filter and gaps= of the run that saved it."
+            f"The state was saved over other rows ({state.any('samples')} windows; this dataset "
+            f"has {own['samples']}). Use the filter and gaps= of the run that saved it."
         )
-    if state["shuffle"] != shuffle:
+    if state.any("shuffle") != shuffle:
         raise ArgumentError(
-            f"The state was saved with shuffle={state['shuffle']!r}. Pass that to the loader."
+            f"The state was saved with shuffle={state.any('shuffle')!r}. Pass that to the loader."
         )
 
 
-def _stage(saved: Mapping[str, Any], shuffle: Shuffle, samples: int) -> Stage:
-    def number(source: Mapping[str, Any], name: str, minimum: int = 1, most: int = 2**48) -> int:
-        value = checks.integer(source[name], f"The state's {name}", minimum)
-        if value > most:
-            raise ArgumentError(f"The state's {name} is {value}, which cannot be right.")
-        return value
-
-    lanes = saved["lanes"] if shuffle == "local" else None
+def _stage(saved: Entries, shuffle: Shuffle, samples: int) -> Stage:
+    lanes = None
+    if shuffle == "local" and saved.any("lanes"):
+        lanes = Lanes(*(saved.object("lanes").whole(name, 1) for name in Lanes._fields))
     return Stage(
-        world_size=number(saved, "world_size", most=_MOST_RANKS),
-        batch_size=number(saved, "batch_size"),
-        drop_last=bool(saved["drop_last"]),
-        lanes=lanes and Lanes(*(number(lanes, name) for name in Lanes._fields)),
-        batches=number(saved, "batches", 0, samples),
+        world_size=saved.whole("world_size", 1, _MOST_RANKS),
+        batch_size=saved.whole("batch_size", 1),
+        drop_last=bool(saved.any("drop_last")),
+        lanes=lanes,
+        batches=saved.whole("batches", 0, samples),
     )

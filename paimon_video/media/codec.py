@@ -9,7 +9,7 @@ import av
 from av.video.codeccontext import VideoCodecContext
 
 from paimon_video import limits
-from paimon_video.errors import DecodeError
+from paimon_video.errors import BackendError, DecodeError
 from paimon_video.media import compat
 
 UNSPECIFIED = 2  # AVColorSpace, AVColorPrimaries and AVColorTransferCharacteristic agree on it.
@@ -90,6 +90,12 @@ def report_damage(context: VideoCodecContext) -> None:
         context.options = {**context.options, "err_detect": "explode"}
 
 
+def check_memory(error: Exception) -> None:
+    """Running out of memory is no damage, and a mask must never turn it into zeros."""
+    if isinstance(error, MemoryError):
+        raise BackendError("FFmpeg has run out of memory. Lower threads= or memory=.") from error
+
+
 def open_decoder(setup: CodecSetup) -> VideoCodecContext:
     try:
         name = "libdav1d" if setup.codec == "av1" else setup.codec
@@ -110,6 +116,7 @@ def open_decoder(setup: CodecSetup) -> VideoCodecContext:
         report_damage(context)
         context.open()
     except (av.FFmpegError, ValueError, OverflowError) as error:
+        check_memory(error)
         raise DecodeError(f"FFmpeg cannot set up its {setup.codec} decoder ({error})") from error
     return context
 

@@ -28,6 +28,7 @@ _FORMATS_WITH_TRUE_PTS = ("mov,", "matroska,")
 _SMALLEST_CODED_VOP = 20  # A smaller MPEG-4 packet may be a placeholder that shows nothing.
 _PROBE_PACKETS = 6
 _FIRST_PACKET_BYTES = 4096
+_VP9_HEAD_BYTES = 6
 _MAX_PROBES = 4096
 
 
@@ -40,7 +41,7 @@ class _Probe(NamedTuple):
 
 
 # The videos of a dataset mostly share their set-up, so one probe serves them all.
-_probes: dict[CodecSetup, _Probe] = {}
+_probes: dict[tuple[CodecSetup, bytes], _Probe] = {}
 
 
 Build = Callable[[], PacketTable]
@@ -62,7 +63,7 @@ def _from_header(source: ByteSource) -> PacketTable | None:
     bitstream = bitstream_of(packets.setup)
     if not first or bitstream.is_false_start(first) or bitstream.is_irregular(first):
         return None
-    return _if_regular(source, packets, pts, keys, np.ones(len(pts), bool), may_reorder=True)
+    return _if_regular(source, packets, pts, keys, np.ones(len(pts), bool), True, first)
 
 
 def _from_demuxing(source: ByteSource) -> PacketTable | None:
@@ -92,7 +93,7 @@ def _from_demuxing(source: ByteSource) -> PacketTable | None:
     if listing.side_data or not listing.has_seen_picture:
         return None
     pts, keys, shown = np.array(listing.pts), np.array(listing.keys), np.array(listing.shown)
-    return _if_regular(source, packets, pts, keys, shown, may_reorder)
+    return _if_regular(source, packets, pts, keys, shown, may_reorder, b"")
 
 
 def _if_regular(
@@ -102,6 +103,7 @@ def _if_regular(
     keys: Ints,
     shown: NDArray[np.bool_],
     may_reorder: bool,
+    first: bytes,
 ) -> PacketTable | None:
     """Return the table if each shown packet gives one picture, in the order of `pts`."""
     order = np.argsort(pts, kind="stable")
@@ -115,7 +117,7 @@ def _if_regular(
         or (packets.setup.codec == "mpeg4" and packets.sizes.min() < _SMALLEST_CODED_VOP)
     ):
         return None
-    probe = _probe(source, packets, pts)
+    probe = _probe(source, packets, pts, first)
     # B-frames muxed from a raw stream carry timestamps in decode order.
     in_decode_order = len(pts) > 2 and bool((np.diff(pts) > 0).all())
     if not probe.follows_timestamps or (
@@ -127,8 +129,10 @@ def _if_regular(
     return PacketTable.from_timestamps(packets, pts, keys, shown)
 
 
-def _probe(source: ByteSource, packets: Packets, pts: Ints) -> _Probe:
-    if known := _probes.get(packets.setup):
+def _probe(source: ByteSource, packets: Packets, pts: Ints, first: bytes) -> _Probe:
+    # VP9 has no extradata. Its bit depth and chroma format are at the head of a keyframe.
+    key = packets.setup, bytes(first[:_VP9_HEAD_BYTES]) if packets.setup.codec == "vp9" else b""
+    if known := _probes.get(key):
         return known
     count = min(len(pts), _PROBE_PACKETS)
     context = open_decoder(packets.setup)
@@ -149,5 +153,5 @@ def _probe(source: ByteSource, packets: Packets, pts: Ints) -> _Probe:
     if probe.follows_timestamps and count == _PROBE_PACKETS:
         if len(_probes) >= _MAX_PROBES:
             _probes.clear()
-        _probes[packets.setup] = probe
+        _probes[key] = probe
     return probe

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from paimon_video.media.bitstream import bitstream_of
 from paimon_video.media.codec import CodecSetup, Extras, Orientation, SideData
+from paimon_video.rates import whole_if_close
 
 Ints = NDArray[np.integer[Any]]
 
@@ -117,8 +118,12 @@ class PacketTable:
         """The mean rate, to two decimals. One that is nearly whole is rounded."""
         if not (span := float(np.ptp(self.seconds([0, len(self) - 1])))):
             return None
-        rate = (len(self) - 1) / span
-        return round(rate) if abs(rate - round(rate)) < 0.02 and rate > 0.5 else round(rate, 2)
+        return whole_if_close((len(self) - 1) / span)
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether each packet gives one picture, as its container lists it."""
+        return not self.surveyed and len(self) == len(self.packet_frames)
 
     def start_of(self, frame: int) -> tuple[int, int]:
         """Return the packet to begin at for `frame`, and the first frame that gives."""

@@ -1,6 +1,8 @@
 """Errors of storage, in words that say what was being done."""
 
+import traceback
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 
 from paimon_video.errors import NotFoundError, PaimonVideoError, StorageError
@@ -10,15 +12,35 @@ EXPIRED = (
     "If not, `paimon-video verify` names the episodes that are lost."
 )
 
+_READERS = {"pypaimon", "pyarrow", "botocore"}  # They raise any type at all for a damaged file.
+
 
 @contextmanager
 def storage_errors(doing: str, if_missing: str = "") -> Iterator[None]:
-    """Turn whatever pypaimon raises into an error of ours that says what was being done."""
+    """Turn a failure of storage into an error that says what was being done. Bugs pass through."""
     try:
         yield
-    except (PaimonVideoError, MemoryError):
-        raise
     except FileNotFoundError as error:
+        if isinstance(error, PaimonVideoError):
+            raise
         raise NotFoundError(f"{doing}: {error}. {if_missing}".strip()) from error
     except Exception as error:
+        if not is_from_storage(error):
+            raise
         raise StorageError(f"{doing}: {error}") from error
+
+
+def is_from_storage(error: Exception) -> bool:
+    """Whether the system raised it, or a library that our code had last called to read a file."""
+    if isinstance(error, PaimonVideoError | MemoryError | CancelledError):
+        return False
+    if isinstance(error, OSError):
+        return True
+    frames = traceback.walk_tb(error.__traceback__)
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames]
+    known = [name for name in packages if name in _READERS or name == "paimon_video"]
+    return bool(known) and known[-1] in _READERS
+
+
+def is_missing(error: BaseException) -> bool:
+    return isinstance(error, FileNotFoundError) or "NO_SUCH_KEY" in str(error)

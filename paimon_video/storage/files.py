@@ -1,29 +1,24 @@
 """Ranged reads from a table's storage, through a bounded set of open files."""
 
 import itertools
-import random
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from paimon_video.errors import NotFoundError, PaimonVideoError, StorageError
-from paimon_video.runtime.threads import stop_if_asked, waiting
-from paimon_video.storage.errors import EXPIRED
+from paimon_video.errors import NotFoundError, StorageError
+from paimon_video.runtime.threads import waiting
+from paimon_video.storage.errors import EXPIRED, is_from_storage, is_missing
 from paimon_video.storage.paths import is_local, normalized
-from paimon_video.storage.streams import ATTEMPTS, LocalStream, Stream
+from paimon_video.storage.streams import LocalStream, Stream
 
 if TYPE_CHECKING:
     from paimon_video.storage.remote import Storages
 
 T = TypeVar("T")
 
-_FIRST_PAUSE_SECONDS = 0.05  # Doubles each time, so an outage of some seconds passes.
 _MAX_REMOTE = 16384  # They hold no descriptor, and opening one again costs a request.
-_DENIED = "ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH"
 
 
 class Access(NamedTuple):
@@ -99,26 +94,15 @@ class Files:
             if is_local(uri):
                 return self._attempt(uri, use, self._local, self._max_open)
             with waiting():
-                return self._retried(lambda: self._attempt(uri, use, self._remote, _MAX_REMOTE))
-        except (PaimonVideoError, CancelledError):
-            raise
+                patiently = self._clients().patience
+                return patiently(lambda: self._attempt(uri, use, self._remote, _MAX_REMOTE))
         except Exception as error:
-            if _is_missing(error):
+            if not is_from_storage(error):
+                raise
+            if is_missing(error):
                 hint = f" {EXPIRED}" * normalized(uri).startswith(self._folder)
                 raise NotFoundError(f"The file {uri} is missing.{hint}") from error
             raise StorageError(f"Cannot read {uri}: {error}") from error
-
-    def _retried(self, attempt: Callable[[], T]) -> T:
-        for failures in range(ATTEMPTS - 1):
-            try:
-                return attempt()
-            except OSError as error:
-                is_denied = failures and any(word in str(error) for word in _DENIED)
-                if isinstance(error, PaimonVideoError) or _is_missing(error) or is_denied:
-                    raise
-            stop_if_asked()
-            time.sleep(_FIRST_PAUSE_SECONDS * 2**failures * _jitter.uniform(0.5, 1))
-        return attempt()
 
     def _attempt(
         self, uri: str, use: Callable[[Stream], T], held: OrderedDict[str, _OpenFile], most: int
@@ -168,10 +152,3 @@ class Files:
         if file.stream is not stream:
             stream.close()
         return file
-
-
-_jitter = random.SystemRandom()  # Leaves the user's seeded generator alone.
-
-
-def _is_missing(error: Exception) -> bool:
-    return isinstance(error, FileNotFoundError) or "NO_SUCH_KEY" in str(error)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from urllib.parse import unquote, urlparse
+from urllib.parse import unquote
 
 from paimon_video import checks
 from paimon_video.errors import ArgumentTypeError, ForbiddenError
@@ -29,7 +29,7 @@ def absolute(path: str) -> str:
     if path.startswith("file:"):  # pypaimon does not always undo a URI's percent signs.
         from urllib.request import url2pathname  # Slow to import, and helpers never need it.
 
-        return url2pathname(urlparse(path).path)
+        return url2pathname(_FILE.sub("", path, 1))
     return path if is_uri(path) else os.path.abspath(os.path.expanduser(path))
 
 

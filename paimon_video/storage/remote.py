@@ -3,19 +3,25 @@
 import pickle
 import threading
 import weakref
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import urlparse
 
 from pyarrow import fs
 from pypaimon.common.file_io import FileIO, pread, supports_pread
+from pypaimon.common.options import Options
 
 from paimon_video.errors import StorageError
 from paimon_video.storage.paths import is_local, normalized
-from paimon_video.storage.streams import ATTEMPTS
+from paimon_video.storage.patience import Patience
 
 STALL_OPTION, _STALL_SECONDS = "paimon-video.stall-seconds", 10.0
 
 _SCHEMES = "s3", "oss", "gs", "hdfs", "viewfs"
+_ATTEMPTS = 8  # Of each request that pypaimon makes.
+# pypaimon parses a path as a URL, and so cuts it at these. No key has the stand-ins.
+_URL_MARKS, _STAND_INS = "#?", "\ufdd0\ufdd1"
 
 
 class RemoteStream:
@@ -48,6 +54,7 @@ class Storages:
         # An S3 client inherited through a fork returns wrong bytes, so each process makes one.
         self._own = pickle.loads(pickled_file_io)
         self._by_place = {_place(table_path): self._own}
+        self.patience = Patience(self._own)
         self._tuned: weakref.WeakSet[Any] = weakref.WeakSet()
         self._lock = threading.Lock()
 
@@ -68,6 +75,7 @@ class Storages:
             if file_io not in self._tuned:
                 self._tuned.add(file_io)
                 _make_impatient(file_io, attempts=1)  # `Files` tries again, and frees its core.
+                _keep_whole_keys(file_io)
             return file_io
 
 
@@ -81,8 +89,27 @@ def with_own_client(table: Any) -> Any:
     if is_local(table.table_path):
         return table
     table = pickle.loads(pickle.dumps(table))
-    _make_impatient(table.file_io, ATTEMPTS)
+    _make_impatient(table.file_io, _ATTEMPTS)
+    _keep_whole_keys(table.file_io)
     return table
+
+
+def storage_at(uri: str, options: Mapping[str, str] | None) -> Any:
+    """Return pypaimon's client for files that belong to no table."""
+    file_io = FileIO.get(uri, Options(dict(options or {})))
+    _keep_whole_keys(file_io)
+    return file_io
+
+
+def _keep_whole_keys(file_io: Any) -> None:
+    if "filesystem" in vars(file_io):
+        file_io.to_filesystem_path = partial(_whole_key, file_io)
+
+
+def _whole_key(file_io: Any, path: str) -> str:
+    hidden = path.translate(str.maketrans(_URL_MARKS, _STAND_INS))
+    key: str = type(file_io).to_filesystem_path(file_io, hidden)
+    return key.translate(str.maketrans(_STAND_INS, _URL_MARKS))
 
 
 def _make_impatient(file_io: Any, attempts: int) -> None:

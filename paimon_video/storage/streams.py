@@ -8,8 +8,6 @@ from typing import Any, Protocol
 from paimon_video.errors import StorageError
 from paimon_video.storage.paths import normalized
 
-ATTEMPTS = 8
-
 
 class Stream(Protocol):
     size: int

@@ -19,6 +19,7 @@ from paimon_video.storage.files import Files
 from paimon_video.storage.paths import is_local
 from paimon_video.table.cells import FrameColumn, Runs
 from paimon_video.table.expand import Count, Expansion
+from paimon_video.table.query import SHARED_QUERY
 from paimon_video.table.selection import Selection
 from paimon_video.table.sequences import Gaps, SequencesBuilder
 from paimon_video.table.snapshot import PinnedScan
@@ -87,7 +88,10 @@ class FrameIndex:
             filtered = selection.query.predicate is not None or selection.query.limit is not None
             reason = "has no row that passes the filter" if filtered else "is empty"
             reason = "has no readable video" if self.left_out else reason
-            error = EmptyError(f"The table {self.name} {reason}, so there is nothing to read.")
+            hint = f" {SHARED_QUERY}" if selection.query.has_joined_filters else ""
+            error = EmptyError(
+                f"The table {self.name} {reason}, so there is nothing to read.{hint}"
+            )
             error.left_out = self.left_out
             raise error
         self.sequences = sequences.build(self._gaps)

@@ -15,7 +15,7 @@ from paimon_video.errors import (
     NotFoundError,
 )
 from paimon_video.storage.errors import storage_errors
-from paimon_video.storage.paths import absolute, has_credentials
+from paimon_video.storage.paths import absolute, has_credentials, is_uri
 
 Location = str | os.PathLike[str]
 Options = Mapping[str, str] | None
@@ -53,6 +53,8 @@ def resolve(location: Location, options: Options) -> tuple[Any, str]:
     text, settings = os.fspath(location), dict(options or {})
     if has_credentials(text):
         raise ArgumentError("A location must not hold credentials. Pass them in options=.")
+    if is_uri(absolute(text)) and set(text) & set("#?"):
+        raise ArgumentError(f"pypaimon cannot keep a table under a key with # or ?, as {text} has.")
     if os.sep in text or "/" in text:
         match = _TABLE_PATH.fullmatch(absolute(text).replace(os.sep, "/"))
         if match is None or "." in match["database"] + match["table"]:

@@ -17,6 +17,11 @@ from paimon_video.table.location import Location, Options, open_table
 
 Source: TypeAlias = Location | MultimodalTable | FileStoreTable | ScanQuery
 
+SHARED_QUERY = (
+    "pypaimon's where() changes its query in place, so two splits of one query add their filters "
+    "up. Call scan() or pv.pin() once for each."
+)
+
 
 @dataclass(frozen=True)
 class Query:
@@ -56,6 +61,10 @@ class Query:
     @property
     def name(self) -> str:
         return str(self.table.identifier.get_full_name())
+
+    @property
+    def has_joined_filters(self) -> bool:
+        return self.predicate is not None and self.predicate.method == "and"
 
     @property
     def video_columns(self) -> set[str]:

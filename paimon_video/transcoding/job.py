@@ -1,6 +1,5 @@
 """The share of a transcode that one thread or one worker does."""
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +14,11 @@ from paimon_video.errors import DataError
 from paimon_video.loading.read import read_rows
 from paimon_video.loading.reader import RowReader
 from paimon_video.loading.source import BLOB_PARALLELISM
+from paimon_video.rates import whole_if_close
 from paimon_video.storage.encoded import NULL
 from paimon_video.storage.errors import storage_errors
+from paimon_video.storage.scratch import scratch_folder
+from paimon_video.table.times import Seconds
 from paimon_video.transcoding.encoder import Encoding, Loss
 from paimon_video.writing.commit import Part, stage
 from paimon_video.writing.files import VideoFile, check_video
@@ -30,13 +32,14 @@ class Job:
     table: Any
     schema: pa.Schema
     encoding: Encoding
+    rates: Seconds  # Of each episode, or NaN.
 
     def __call__(self, sequences: range) -> tuple[list[Any], dict[str, Loss]]:
         """Write these episodes. Return the commit's messages, and each column's loss."""
         losses = dict.fromkeys(self.reader.decodes, Loss())
         doing = "Cannot keep the encoded videos in TMPDIR"
-        with storage_errors(doing), tempfile.TemporaryDirectory(prefix="paimon-video-") as scratch:
-            parts = (self._part(number, Path(scratch), losses) for number in sequences)
+        with storage_errors(doing), scratch_folder() as scratch:
+            parts = (self._part(number, scratch, losses) for number in sequences)
             return stage(self.table, parts), losses
 
     def _part(self, number: int, scratch: Path, losses: dict[str, Loss]) -> Part:
@@ -54,10 +57,8 @@ class Job:
                 cells: list[bytes | None] = [None] * len(positions)
                 shown = np.flatnonzero(index.locate(name, positions)[0] != NULL)
                 if len(shown):
-                    path, fps = (
-                        scratch / f"{number}-{place}.mp4",
-                        self.reader.frame_rate(name, positions[shown]),
-                    )
+                    path = scratch / f"{number}-{place}.mp4"
+                    fps = self._rate(number, name, positions[shown])
                     loss = self.encoding.encode(self._pictures(name, positions[shown]), fps, path)
                     losses[name] = losses[name].plus(loss)
                     files.append(check_video(str(path)))
@@ -72,6 +73,11 @@ class Job:
                 columns.append(index.take(name, positions))
         arrays = [column.cast(f.type) for column, f in zip(columns, self.schema, strict=True)]
         return Part(pa.Table.from_arrays(arrays, schema=self.schema), files)
+
+    def _rate(self, number: int, column: str, positions: Int64s) -> float:
+        if np.isnan(rate := self.rates.item(number)):
+            return self.reader.frame_rate(column, positions)
+        return whole_if_close(rate)
 
     def _pictures(self, column: str, positions: Int64s) -> Iterator[NDArray[Any]]:
         shape = None

@@ -2,11 +2,13 @@
 
 import copy
 import functools
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from pypaimon.multimodal.table import MultimodalTable
 
@@ -15,20 +17,23 @@ from paimon_video.lerobot import companions, metadata
 from paimon_video.lerobot.features import BOOKKEEPING, schema_of
 from paimon_video.lerobot.hints import select_features
 from paimon_video.lerobot.meta import Meta
-from paimon_video.loading.reader import RowReader
+from paimon_video.loading.reader import USUAL_FPS, RowReader
 from paimon_video.options import Decode
 from paimon_video.storage.encoded import NULL
 from paimon_video.storage.paths import AllowedPaths
 from paimon_video.table.location import Location, Options, find_table, resolve
 from paimon_video.table.query import Query, Source
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY
+from paimon_video.table.times import TIME_COLUMN, Seconds, episode_rates, has_times
 from paimon_video.transcoding.encoder import Encoding, Loss
 from paimon_video.transcoding.job import Job
 from paimon_video.writing.commit import commit_staged, latest_snapshot, lost_race
+from paimon_video.writing.destination import create_table, has_schema
 from paimon_video.writing.spread import Spread, shares
-from paimon_video.writing.writer import create_table
 
 _MOST_ROWS_A_SHARE = 20_000
+
+logger = logging.getLogger("paimon_video")
 
 
 class Transcoded(NamedTuple):
@@ -71,8 +76,10 @@ def transcode(
     is_location = isinstance(source, str | os.PathLike)
     query = Query.of(source, source_options or (options if is_location else None))
     catalog, name = resolve(location, options)
-    if find_table(catalog, name) is not None:
-        raise ArgumentError(f"The table {name} exists. Drop it, or choose another location.")
+    left = find_table(catalog, name)  # If it is empty, a killed transcode may have left it.
+    taken = ArgumentError(f"The table {name} exists. Drop it, or choose another location.")
+    if left is not None and latest_snapshot(left) is not None:
+        raise taken
     selected = {*(query.projection or query.columns)}
     selected |= {*BOOKKEEPING} if metadata.is_lerobot_table(query.table) else set()
     columns = [name for name in query.columns if name in selected]
@@ -88,11 +95,15 @@ def transcode(
             raise ArgumentError(
                 f"Only RGB is transcoded. Leave {column!r} out of decode= to copy it."
             )
-    reader = RowReader(replace(selection, decodes=decodes, depths={}), "split")
+    extra = (TIME_COLUMN,) if has_times(query, expand) else ()
+    reader = RowReader(replace(selection, decodes=decodes, depths={}, extra=extra), "split")
     meta = _meta(reader, encoding) if metadata.is_lerobot_table(query.table) else None
     schema = _schema(reader, meta)
     settings = companions.options_for(catalog, name, meta) if meta else {}
-    table = create_table(catalog, name, schema, list(decodes), settings)
+    if left is not None and not has_schema(left, schema, list(decodes)):
+        raise taken
+    rates = _rates(reader, meta)
+    table = left or create_table(catalog, name, schema, list(decodes), settings)
     sequences = reader.index.sequences
 
     def last_step() -> None:
@@ -106,16 +117,30 @@ def transcode(
             companions.write_meta(table, meta, rows, [entry | {"rows": rows} for entry in given])
 
     try:
-        job = Job(reader, table.raw_table, schema, encoding)
+        job = Job(reader, table.raw_table, schema, encoding, rates)
         results = spread(job, shares(sequences.lengths.tolist(), _MOST_ROWS_A_SHARE), "Transcoding")
         commit_staged(table, [m for messages, _ in results for m in messages], last_step)
     except BaseException:
-        companions.clean_up(table, is_new=True)
+        companions.clean_up(table, is_new=left is None)
         raise
     if meta is not None:
         companions.index_for_pypaimon(table)
     losses = {n: functools.reduce(Loss.plus, (each[n] for _, each in results)) for n in decodes}
     return Transcoded(table, {column: loss.psnr for column, loss in losses.items()})
+
+
+def _rates(reader: RowReader, meta: Meta | None) -> Seconds:
+    """Return each episode's rows a second. Where that is NaN, its video's rate is kept."""
+    index = reader.index
+    if meta is not None:
+        return np.full(len(index.sequences.starts), float(meta.info["fps"]))
+    rates = episode_rates(index)
+    if index.images and (np.isnan(rates) & (index.sequences.lengths > 1)).any():
+        logger.warning(
+            "No %r column says when the images of %s were taken, so their videos play at %d fps.",
+            *(TIME_COLUMN, index.name, USUAL_FPS),
+        )
+    return rates
 
 
 def _schema(reader: RowReader, meta: Meta | None) -> pa.Schema:

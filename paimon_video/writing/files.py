@@ -81,7 +81,7 @@ def opened_video(path: str) -> Iterator[tuple[VideoFile, ByteSource, PacketTable
                 return file.read(length)
 
             source = ByteSource(status.st_size, read_at)
-            table = _whole_table(source)
+            table = whole_table(source)
             index, seconds = _keyframe_index(source, table), table.seconds(np.arange(len(table)))
             found = VideoFile(
                 os.path.abspath(path), source.size, status.st_mtime_ns, seconds, index
@@ -99,7 +99,8 @@ def opened_video(path: str) -> Iterator[tuple[VideoFile, ByteSource, PacketTable
         raise StorageError(f"Cannot import {path}: {error.strerror or error}.") from error
 
 
-def _whole_table(source: ByteSource) -> PacketTable:
+def whole_table(source: ByteSource) -> PacketTable:
+    """Return the packet table of a video that is neither cut short nor known to be damaged."""
     if not source.size:
         raise DecodeError("it is empty, so it is not a video")
     needed = declared_size(source)

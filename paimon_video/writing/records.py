@@ -9,8 +9,9 @@ from pypaimon.multimodal.table import MultimodalTable
 from paimon_video import checks
 from paimon_video.errors import ArgumentTypeError, DataError
 from paimon_video.table.location import Location, Options
+from paimon_video.writing.fitting import CheckedEpisode
 from paimon_video.writing.rows import to_table
-from paimon_video.writing.writer import CheckedEpisode, Destination, without_keys
+from paimon_video.writing.writer import Destination, without_keys
 
 
 def import_records(
@@ -20,21 +21,24 @@ def import_records(
     repeat: str | Iterable[str] = (),
     options: Options = None,
     progress: bool = True,
+    ragged: str | Iterable[str] = (),
 ) -> MultimodalTable:
     """Add an episode for each record, with a row for each frame. All appear in one commit.
 
     A list or array gives one value to each frame, and a list of encoded images becomes a BLOB
-    column. A single value is repeated in every row. An iterator is taken one record at a time.
+    column. So do uint8 `[T, H, W, C]` frames, as PNG images. A single value is repeated in every
+    row. An iterator is taken one record at a time.
 
     Args:
         repeat: the lists and arrays that describe a whole record, and so are repeated too.
+        ragged: array columns whose shape may differ from the table's. Others are refused.
     """
     if isinstance(records, Mapping) or not isinstance(records, Iterable):
         raise ArgumentTypeError(f"records must be an iterable of dicts, not {type(records)}.")
-    repeated = checks.items([repeat] if isinstance(repeat, str) else repeat, "repeat")
+    repeated = checks.names(repeat, "repeat")
     episodes = (_episode(f"record {n}", record, repeated) for n, record in enumerate(records))
     known = list(episodes) if isinstance(records, list) else episodes
-    return Destination(location, options).append(known, progress)
+    return Destination(location, options, ragged).append(known, progress)
 
 
 def _is_sequence(value: Any) -> bool:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from paimon_video.errors import ArgumentTypeError, DataError
 from paimon_video.table.stored import IMAGE_START
 from paimon_video.table.values import is_array
+from paimon_video.writing.frames import raw_frames
 
 # Paimon has no unsigned, half or large types, and takes large_binary to mean BLOB.
 _STORED_AS = {
@@ -39,8 +40,9 @@ def to_table(rows: Any, owner: str) -> pa.Table:
     for name, values in rows.items():
         try:
             array = _to_array(values)
-            kind = pa.large_binary() if _holds_images(array) else _stored_type(array.type)
-            columns[name] = array.cast(kind)
+            kind = pa.large_binary() if _holds_images(array) else stored_type(array.type)
+            # What becomes of raw frames depends on the table that they go to.
+            columns[name] = array.cast(kind) if raw_frames(array) is None else array
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
             raise DataError(
                 f"The column {name!r} of {owner} must hold one value for each frame: {error}"
@@ -110,13 +112,13 @@ def _with_trailing_zeros(value: bytes) -> bytes:
     return value + bytes(missing if 0 < missing < 4096 else 0)
 
 
-def _stored_type(kind: pa.DataType) -> pa.DataType:
+def stored_type(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_dictionary(kind):
-        return _stored_type(kind.value_type)
+        return stored_type(kind.value_type)
     if is_array(kind):
-        return pa.list_(_stored_type(kind.value_type))
+        return pa.list_(stored_type(kind.value_type))
     if pa.types.is_struct(kind):
-        return pa.struct([(field.name, _stored_type(field.type)) for field in kind])
+        return pa.struct([(field.name, stored_type(field.type)) for field in kind])
     return _STORED_AS.get(kind, kind)
 
 

@@ -19,9 +19,10 @@ from paimon_video.errors import (
 )
 from paimon_video.table.location import Location, Options
 from paimon_video.writing.files import VideoFile, check_video
+from paimon_video.writing.fitting import CheckedEpisode
 from paimon_video.writing.rows import to_table
 from paimon_video.writing.spread import Spread
-from paimon_video.writing.writer import EPISODE, FRAME, CheckedEpisode, Destination, without_keys
+from paimon_video.writing.writer import EPISODE, FRAME, Destination, without_keys
 
 PathLike = str | os.PathLike[str]
 
@@ -50,6 +51,7 @@ def import_videos(
     skip_bad: bool = False,
     ray: bool = False,
     progress: bool = True,
+    ragged: str | Iterable[str] = (),
 ) -> MultimodalTable:
     """Add an episode for each item to the table at `location`, which is created if need be.
 
@@ -58,8 +60,9 @@ def import_videos(
     Args:
         skip_bad: leave out the items that have a bad file, with a warning for each.
         ray: check and write on the Ray cluster, whose workers must see the files and the table.
+        ragged: array columns whose shape may differ from the table's. Others are refused.
     """
-    destination = Destination(location, options)
+    destination = Destination(location, options, ragged)
     items = [videos] if isinstance(videos, str | os.PathLike | Episode) else list(videos)
     if not items:
         raise ArgumentError("There are no videos to import.")

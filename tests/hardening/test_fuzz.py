@@ -6,6 +6,7 @@ import json
 import os
 import random
 
+import pyarrow.parquet as pq
 import pytest
 
 import paimon_video as pv
@@ -103,12 +104,46 @@ def test_text_files(tmp_path, good, parse):
     fuzz(attempt, 5 * ROUNDS)
 
 
-def test_lerobot_metadata(tmp_path):
-    root = robots.copy(robots.V21, tmp_path)
-    info = json.loads((root / "meta/info.json").read_text())
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        (robots.V21, "info.json"),
+        (robots.V21, "episodes.jsonl"),
+        (robots.V21, "episodes_stats.jsonl"),
+        (robots.V21, "tasks.jsonl"),
+        (robots.V30, "info.json"),
+        (robots.V30, "stats.json"),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_lerobot_metadata(tmp_path, source, name):
+    root = robots.copy(source, tmp_path)
+    path = root / "meta" / name
+    lines = path.read_text().splitlines() if name.endswith("l") else [path.read_text()]
+    good = list(map(json.loads, lines))
 
     def attempt(rng):
-        (root / "meta/info.json").write_text(json.dumps(with_a_value_changed(info, rng)))
+        path.write_text("\n".join(map(json.dumps, with_a_value_changed(good, rng))))
+        read_dataset(root, "it")
+
+    fuzz(attempt, 2 * ROUNDS)
+
+
+def test_lerobot_episode_tables(tmp_path):
+    root = robots.copy(robots.V30, tmp_path)
+    paths = root / robots.EPISODES, root / "meta/tasks.parquet"
+    tables = {path: pq.read_table(path) for path in paths}
+
+    def attempt(rng):
+        damaged = rng.choice(paths)
+        for path, table in tables.items():
+            if path == damaged:
+                plain = [name for name in table.column_names if not name.startswith("stats/")]
+                name, value = rng.choice(plain), rng.choice(VALUES[:8] + VALUES[9:-1])
+                table = table.drop_columns(name)
+                if rng.random() < 0.9:
+                    table = table.append_column(name, [[value] * len(table)])
+            pq.write_table(table, path)
         read_dataset(root, "it")
 
     fuzz(attempt)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -79,6 +80,25 @@ class Export:
         robots.assert_holds(robots.imported(folder / "back", folder / "out"), truth(V21))
 
 
+class Transcode:
+    step = 5
+
+    def prepare(self, folder):
+        robots.imported(folder, V21)
+
+    def write(self, folder):
+        (folder / "tmp").mkdir(exist_ok=True)
+        with mock.patch("tempfile.tempdir", str(folder / "tmp")):
+            pv.transcode(folder / "default.db/robot", folder / "default.db/copy", progress=False)
+
+    def check(self, folder):
+        if not rows_in(folder / "default.db/copy"):
+            self.write(folder)
+            assert not list((folder / "tmp").rglob("*.mp4"))
+        copy = pv.ContiguousWindowDataset(folder / "default.db/copy", task=True)
+        assert [sample["task"] for sample in copy[:]] == [row["task"] for row in truth(V21)]
+
+
 class Cache:
     step = 19
 
@@ -92,7 +112,7 @@ class Cache:
     check = write
 
 
-WORKS = pytest.mark.parametrize("work", [Videos, NewGroup, AppendedGroup, Export, Cache])
+WORKS = pytest.mark.parametrize("work", [Videos, NewGroup, AppendedGroup, Export, Transcode, Cache])
 
 
 def fresh_copies(work, tmp_path):

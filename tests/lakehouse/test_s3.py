@@ -1,6 +1,9 @@
 import json
 import logging
 import multiprocessing
+import os
+import signal
+import threading
 import time
 import traceback
 
@@ -10,7 +13,6 @@ from pyarrow import fs
 from torch.utils.data import DataLoader
 
 import paimon_video as pv
-from paimon_video.storage import files
 from paimon_video.writing import lock
 from tests.support import clips, rest, robots, s3, tables
 from tests.support.helpers import started_by
@@ -41,8 +43,9 @@ def proxy(running_proxy):
     return running_proxy
 
 
-def windows(proxy, **arguments):
+def windows(proxy, patience=300, **arguments):
     options = s3.options(proxy.port) | {"paimon-video.stall-seconds": "1"}
+    options["paimon-video.retry-seconds"] = str(patience)
     return pv.ContiguousWindowDataset(
         LOCATION, options=options, columns="video", window_size=2, output="tensors", **arguments
     )
@@ -92,14 +95,13 @@ def test_faults_are_retried(proxy, fault):
     assert proxy.faults.value > 0
 
 
-def test_an_outage_ends_in_an_error_without_credentials(proxy, monkeypatch, caplog):
-    monkeypatch.setattr(files, "_FIRST_PAUSE_SECONDS", 0.001)
+def test_an_outage_ends_in_an_error_without_credentials(proxy, caplog):
     caplog.set_level(logging.DEBUG)
-    dataset = windows(proxy, on_error="mask")
+    dataset = windows(proxy, patience=2, on_error="mask")
     proxy.fault.value, proxy.fault_rate.value = s3.FAULTS.index("503"), 1
     with pytest.raises(OSError, match="episode_index 0, frame_index 3") as outage:
         dataset[3]
-    assert proxy.faults.value == files.ATTEMPTS
+    assert proxy.faults.value > 3 and "tried again for up to 2 s" in caplog.text
     proxy.reset()
     assert_frames(dataset[3]["video"], PATHS[0], [3, 4])
     with pytest.raises(OSError) as denied:
@@ -110,6 +112,62 @@ def test_an_outage_ends_in_an_error_without_credentials(proxy, monkeypatch, capl
     assert s3.SECRET not in repr(
         [said, caplog.text, dataset, pv.WindowLoader(dataset, 1).state_dict()]
     )
+
+
+@pytest.mark.parametrize(("fault", "processes"), [("503", True), ("reset", False)])
+def test_a_long_outage_is_ridden_out(proxy, fault, processes, caplog):
+    dataset = windows(proxy)
+    loader = pv.WindowLoader(dataset, 16, shuffle=True, threads=1, processes=processes)
+    proxy.fault.value, proxy.fault_rate.value = s3.FAULTS.index(fault), 1
+    threading.Timer(9, proxy.reset).start()
+    assert_right(loader, len(dataset))
+    assert "tried again for up to 300 s" in caplog.text
+
+
+@pytest.mark.parametrize("read", [lambda d: d[0], lambda d: list(pv.WindowLoader(d, 4))])
+def test_ctrl_c_ends_the_wait_for_storage(proxy, read):
+    dataset = windows(proxy)
+    proxy.fault.value, proxy.fault_rate.value = s3.FAULTS.index("503"), 1
+    threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    began = time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        read(dataset)
+    assert time.monotonic() - began < 10
+
+
+@pytest.mark.parametrize("name", ["take #2.mp4", "what?.mp4"])
+def test_keys_with_the_marks_of_a_url(port, tmp_path, name):
+    with s3.client(port).open_output_stream(f"lake/odd/{name}") as file:
+        file.write(PATHS[0].read_bytes())
+    tables.create(tmp_path, [("uri", pa.string())]).add({"uri": [f"s3://lake/odd/{name}"]})
+    reader = pv.FrameReader(tmp_path / "default.db/t", expand="uri", options=s3.options(port))
+    assert_frames(reader.read(0, [26, 3])["uri"], PATHS[0], [26, 3])
+
+
+@pytest.mark.parametrize("stalls_in", ["check", "write"])
+def test_a_writer_that_stalls_does_not_commit_over_the_next(port, monkeypatch, stalls_in):
+    location, options = f"s3://lake/default.db/stalled_{stalls_in}", s3.options(port)
+    monkeypatch.setattr(lock, "_SILENT_SECONDS", 3)
+    monkeypatch.setattr(lock, "_HEARTBEAT_SECONDS", 3600)
+    pv.import_videos(PATHS[0], location, options=options, progress=False)
+    owner, name = (lock._Claim, "check") if stalls_in == "check" else (lock, "create_file")
+    original = getattr(owner, name)
+
+    def stall(*arguments):
+        monkeypatch.setattr(owner, name, original)
+        pv.import_videos(PATHS[1], location, options=options, progress=False)
+        # As if the other's snapshot had appeared just after this writer looked for it.
+        with monkeypatch.context() as patch:
+            if stalls_in == "write":
+                patch.setattr(arguments[0], "exists", lambda path: False)
+            return original(*arguments)
+
+    monkeypatch.setattr(owner, name, stall)
+    with pytest.raises(OSError, match="another writer may have taken"):
+        pv.import_videos(PATHS[2], location, options=options, progress=False)
+    reader = pv.FrameReader(location, options=options)
+    assert reader.episodes == [0, 1]
+    assert_frames(reader.read(1, [5])["video"], PATHS[1], [5])
 
 
 def test_forked_workers_after_the_parent_has_read(proxy):

@@ -216,3 +216,11 @@ def test_the_example(spark, connector, lake, tmp_path):
         (tmp_path / label).mkdir()
         shutil.copy(path, tmp_path / label / "a clip.mp4")
     assert example("spark_to_training.py", connector, tmp_path, lake)["loss"] < 0.5
+
+
+def test_the_udf_refuses_a_cut_video(spark, tmp_path):
+    whole = clips.clip("fragmented.mp4").read_bytes()
+    (tmp_path / "cut.mp4").write_bytes(whole[: len(whole) * 3 // 4])
+    paths = spark.createDataFrame([(str(tmp_path / "cut.mp4"),)], "path STRING")
+    with pytest.raises(Exception, match="cut short"):
+        paths.select(frame_descriptors("path")).collect()

@@ -42,7 +42,11 @@ class Hub(BaseHTTPRequestHandler):
         elif path.startswith("/api/datasets/made/up"):
             siblings = [{"rfilename": name} for name in FILES]
             body = json.dumps({"id": "made/up", "sha": COMMIT, "siblings": siblings}).encode()
+        is_other_tag = "/revision/" in path and not path.endswith(("/v2.1", COMMIT))
+        body = None if is_other_tag else body  # Only the format's tag has this dataset.
         self.send_response(200 if body else 404)
+        if is_other_tag and "made/up" in path:
+            self.send_header("X-Error-Code", "RevisionNotFound")
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", f'"{hashlib.sha1(body or b"").hexdigest()}"')
         self.send_header("Content-Length", str(len(body or b"")))

@@ -1,18 +1,16 @@
 import ast
 import itertools
 import json
-import os
 import re
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from torch.utils.data import DataLoader
 
 import paimon_video as pv
 from tests.support import clips, tables
+from tests.support.programs import ROOT
+from tests.support.ranks import torchrun
 from tests.support.tables import keys_in
 
 SHUFFLES = [False, True, "local"]
@@ -67,6 +65,24 @@ def test_a_pass_left_early_is_followed_by_a_new_epoch(table):
     next(iter(loader))
     other.set_epoch(1)
     assert keys_in(loader) == keys_in(other)
+
+
+@pytest.mark.parametrize("shuffle", SHUFFLES)
+def test_a_preview_leaves_the_running_pass_alone(table, shuffle):
+    loader, plain = loader_of(table, shuffle), loader_of(table, shuffle)
+    for _, _ in zip(loader, plain, strict=True):
+        next(iter(loader))
+        assert saved(loader) == saved(plain)
+    assert keys_in(loader) == keys_in(plain)
+
+
+def test_a_preview_after_a_resume_is_warned_of(table, caplog):
+    first, resumed = loader_of(table), loader_of(table)
+    next(iter(first))
+    resumed.load_state_dict(saved(first))
+    next(iter(resumed))
+    next(iter(resumed))
+    assert "before load_state_dict" in caplog.text
 
 
 @pytest.mark.parametrize("shuffle", SHUFFLES)
@@ -145,18 +161,14 @@ def test_sampler_gives_a_dataloader_the_same_batches(table, shuffle):
 
 
 def test_the_torchrun_example_stops_and_resumes_on_another_world_size(table, tmp_path):
-    def torchrun(processes, *arguments):
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
-        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        command += [Path(__file__).parents[2] / "examples/distributed.py"]
-        command += [table.raw_table.table_path, tmp_path / "checkpoint.pt", *arguments]
-        loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-        output = subprocess.check_output(command, text=True, env=os.environ | loopback, timeout=300)
+    def train(processes, *arguments):
+        places = table.raw_table.table_path, tmp_path / "checkpoint.pt"
+        output = torchrun(processes, ROOT / "examples/distributed.py", *places, *arguments)
         return re.findall(r"rank (\d) epoch (\d) loss \S+ on (.*)", output)
 
-    before = torchrun(2, "--steps=10")
+    before = train(2, "--steps=10")
     assert Counter(rank for rank, _, _ in before) == {"0": 10, "1": 10}
     seen = {"0": Counter(), "1": Counter()}
-    for _, epoch, keys in before + torchrun(1):
+    for _, epoch, keys in before + train(1):
         seen[epoch].update(map(tuple, ast.literal_eval(keys)))
     assert [(len(keys), keys.total()) for keys in seen.values()] == [(105, 106), (105, 105)]

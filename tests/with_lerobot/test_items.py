@@ -150,3 +150,16 @@ def test_a_root_in_a_bucket(tmp_path):
         pv.import_lerobot(V30, root, options=options)
         ours = LeRobotDataset("made/up", root, storage_options=options, delta_timestamps=WINDOWS)
         assert_same(ours, LeRobotDataset("made/up", V30, delta_timestamps=WINDOWS))
+
+
+def test_an_unknown_storage_option_is_refused(table):
+    assert len(plugged(table, storage_options={"s3.region": "here", "metastore": "filesystem"}))
+    with pytest.raises(pv.PaimonVideoError, match="Did you mean 'frame_cache'"):
+        plugged(table, storage_options={"framecache": "/data"})
+
+
+def test_max_eval_samples_finds_each_rows_task(table):
+    both = plugged(table, episodes=[2, 0]), LeRobotDataset("made/up", ALL_KINDS, episodes=[2, 0])
+    for name in ("task_index", "index", "frame_index"):
+        ours, theirs = (each.hf_dataset.data.column(name).to_pylist() for each in both)
+        assert ours == theirs

@@ -1,7 +1,6 @@
 """The cache's directory: its size limit, its locks and its eviction."""
 
 import contextlib
-import fcntl
 import os
 import struct
 import time
@@ -12,6 +11,7 @@ import xxhash
 
 from paimon_video import checks
 from paimon_video.errors import ArgumentTypeError, StorageError
+from paimon_video.runtime.locks import locked
 from paimon_video.runtime.threads import waiting
 
 VERSION = 1  # Of the folder and its ledger.
@@ -21,7 +21,7 @@ _LOCK_STRIPES = 64
 
 
 def private(path: str | Path, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), 0o600)
 
 
 class FrameCache:
@@ -62,12 +62,8 @@ class Store:
             self.root.parent.mkdir(0o700, parents=True, exist_ok=True)
             self.root.mkdir(0o700, exist_ok=True)
             handle = private(self.root / name, os.O_RDWR | os.O_CREAT)
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX)  # The kernel frees it if we are killed.
+        with open(handle, "r+b", buffering=0) as file, locked(file):
             yield handle
-        finally:
-            fcntl.flock(handle, fcntl.LOCK_UN)  # A forked child may hold the handle open.
-            os.close(handle)
 
     @contextlib.contextmanager
     def turn(self, work: str) -> Iterator[None]:

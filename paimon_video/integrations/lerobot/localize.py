@@ -1,5 +1,6 @@
 """LeRobot reads a dataset's metadata from local files, so write a table's there."""
 
+import difflib
 import json
 import shutil
 import tempfile
@@ -9,6 +10,8 @@ from typing import Any
 
 import xxhash
 from lerobot.utils import constants
+from pypaimon.common.options import config
+from pypaimon.common.options.config_option import ConfigOption
 
 from paimon_video.decode.cache.store import FrameCache
 from paimon_video.errors import ArgumentError, DataError, NotFoundError
@@ -18,17 +21,35 @@ from paimon_video.storage.errors import storage_errors
 from paimon_video.table.location import is_table_path, open_table
 from paimon_video.table.query import Query
 from paimon_video.table.snapshot import snapshot_of
+from paimon_video.table.tags import tagged
 
 FORMAT = "paimon"
 
 _PIN = "meta/paimon.json"
 _CACHE, _CACHE_BYTES = "frame_cache", "frame_cache_bytes"
+_OURS = _CACHE, _CACHE_BYTES
+# Options with these before a dot go to a storage or a catalog as they are.
+_FAMILIES = {"s3", "s3a", "oss", "header", "jdbc", "hadoop", "dfs", "local-cache", "paimon-video"}
 
 StorageOptions = Mapping[str, str] | None
 
 
 def _catalog_options(given: StorageOptions) -> dict[str, str]:
-    return {key: value for key, value in (given or {}).items() if key not in (_CACHE, _CACHE_BYTES)}
+    """pypaimon passes over an option that it does not know, and a typo would go unnoticed."""
+    options = {key: value for key, value in (given or {}).items() if key not in _OURS}
+    groups = [group for group in vars(config).values() if isinstance(group, type)]
+    declared = (each for group in groups for each in vars(group).values())
+    known = {each.key() for each in declared if isinstance(each, ConfigOption)}
+    families = {key.partition(".")[0] for key in known if "." in key} | _FAMILIES
+    for key in options:
+        if key not in known and key.rpartition(".")[0].partition(".")[0] not in families:
+            close = difflib.get_close_matches(key, [*_OURS, *known], n=1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise ArgumentError(
+                f"storage_options has {key!r}, which is neither an option of a Paimon catalog nor "
+                f"one of {', '.join(_OURS)}.{hint}"
+            )
+    return options
 
 
 def cache_of(given: StorageOptions) -> FrameCache | None:
@@ -57,7 +78,7 @@ def localize_root(
     if location.startswith("hf:") or not is_table_path(location):
         raise NotFoundError("it is not <warehouse>/<database>.db/<table>")  # LeRobot asks on.
     table = open_table(location, options=_catalog_options(storage_options))
-    if revision and table.raw_table.tag_manager().get(revision) is None:
+    if revision and tagged(table.raw_table, revision) is None:
         tags = table.raw_table.tag_manager().list_tags()
         raise ArgumentError(f"revision={revision!r} is no tag of {table.name}, which has {tags}.")
     query = Query.of(table.scan(tag_name=revision or None))

@@ -7,10 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import datasets
 import numpy as np
+import pyarrow as pa
 import torch
 from lerobot.datasets import video_utils
-from lerobot.datasets.dataset_reader import BaseDatasetReader
+from lerobot.datasets.dataset_reader import BaseDatasetReader, DatasetReader
 from lerobot.datasets.feature_utils import check_delta_timestamps, get_delta_indices
 from lerobot.datasets.utils import resolve_episode_indices
 
@@ -27,6 +29,7 @@ from paimon_video.sampling.draws import Keys
 _KEYS = "episode_index", "frame_index"
 
 
+@DatasetReader.register  # LeRobot asks no other kind of reader for its `hf_dataset`.
 class PaimonReader(BaseDatasetReader):  # type: ignore[misc]
     def __init__(
         self,
@@ -103,6 +106,16 @@ class PaimonReader(BaseDatasetReader):  # type: ignore[misc]
         if self.episodes is None:
             return None
         return {index: n for n, index in enumerate(i for s in self._spans.values() for i in s)}
+
+    @functools.cached_property
+    def hf_dataset(self) -> datasets.Dataset:
+        """All columns but the cameras. `max_eval_samples` picks its samples from these."""
+        index = source_of(self._windows).reader.index
+        rows = np.arange(len(self._windows))
+        keys = index.sequences.groups(rows), index.sequences.orders(rows)
+        plain = [name for name in self._windows.columns if name not in self._cameras]
+        columns = dict(zip(_KEYS, keys, strict=True)) | {n: index.take(n, rows) for n in plain}
+        return datasets.Dataset(pa.table(columns), fingerprint="paimon").with_format("torch")
 
     def get_item(self, idx: int) -> dict[str, Any]:
         return self.get_items([idx])[0]

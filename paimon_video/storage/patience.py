@@ -1,0 +1,93 @@
+"""Ride out an outage of remote storage, and give up at once on what waiting cannot mend."""
+
+import logging
+import operator
+import random
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tenacity
+
+from paimon_video import checks
+from paimon_video.errors import PaimonVideoError
+from paimon_video.runtime.threads import stop_if_asked
+from paimon_video.storage.errors import is_missing
+from paimon_video.storage.paths import is_local
+
+T = TypeVar("T")
+
+RETRY_OPTION, _RETRY_SECONDS = "paimon-video.retry-seconds", 300
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5
+_NAP_SECONDS = 0.1
+_QUIET_SECONDS, _SECONDS_BETWEEN_WARNINGS = 1, 60
+_DENIED = "ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH"
+
+logger = logging.getLogger("paimon_video")
+
+_jitter = random.SystemRandom()  # tenacity's own would draw from the user's seeded generator.
+
+
+class Patience:
+    """Tries again for as long as the catalog's options of `file_io` say. Threads may share it."""
+
+    def __init__(self, file_io: Any) -> None:
+        given = file_io.properties.to_map().get(RETRY_OPTION, _RETRY_SECONDS)
+        self._seconds = checks.finite(given, RETRY_OPTION)
+        self._warned_at = -float("inf")
+
+    def __call__(self, attempt: Callable[[], T]) -> T:
+        return tenacity.Retrying(
+            sleep=_sleep,
+            stop=tenacity.stop_after_delay(self._seconds),
+            wait=_pause,
+            retry=_may_pass,
+            before_sleep=self._warn,
+            reraise=True,
+        )(attempt)
+
+    def _warn(self, state: tenacity.RetryCallState) -> None:
+        now, is_brief = time.monotonic(), (state.seconds_since_start or 0) < _QUIET_SECONDS
+        if is_brief or now < self._warned_at + _SECONDS_BETWEEN_WARNINGS:
+            return
+        self._warned_at = now
+        logger.warning(
+            "Storage does not answer, and is tried again for up to %g s (the option %s): %s",
+            *(self._seconds, RETRY_OPTION, PaimonVideoError(str(_error_of(state)))),
+        )
+
+
+def patience_for(table: Any) -> Callable[[Callable[[], T]], T]:
+    """Return what makes an attempt at reading `table`, again and again if it is remote."""
+    return operator.call if is_local(table.table_path) else Patience(table.file_io)
+
+
+def _error_of(state: tenacity.RetryCallState) -> BaseException | None:
+    """Return what the storage's own client raised."""
+    error = state.outcome.exception() if state.outcome else None
+    while isinstance(error, PaimonVideoError | RuntimeError):
+        error = error.__cause__
+    return error
+
+
+def _may_pass(state: tenacity.RetryCallState) -> bool:
+    error = _error_of(state)
+    if not isinstance(error, OSError) or is_missing(error):
+        return False
+    if any(word in str(error) for word in _DENIED):
+        return state.attempt_number == 1  # The next has a renewed token, if there is one.
+    # An error number comes from this machine's own disks.
+    return error.errno is None or isinstance(error, ConnectionError | TimeoutError)
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    doubling = tenacity.wait_exponential(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+    return doubling(state) * _jitter.uniform(0.5, 1)
+
+
+def _sleep(seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        stop_if_asked()
+        time.sleep(min(left, _NAP_SECONDS))

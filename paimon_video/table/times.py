@@ -1,0 +1,107 @@
+"""When each row was recorded, as far as its table says."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from paimon_video.arrays import Int64s
+from paimon_video.table.index import FrameIndex
+from paimon_video.table.query import Query
+
+TIME_COLUMN = "timestamp"
+
+_ROWS_AT_ONCE = 1 << 18
+_ROWS_SAMPLED = 64
+_UNITS = "s", "ms", "us", "ns"
+_MIDDLING_RATE = 10  # Tells the unit for anything from a row in 3 s to 300 rows a second.
+
+Seconds = NDArray[np.float64]
+
+
+def has_times(query: Query, expand: str | None) -> bool:
+    """In a row that holds a whole video, a timestamp says nothing of its frames."""
+    if expand is not None or TIME_COLUMN not in query.columns:
+        return False
+    kind, types = query.schema.field(TIME_COLUMN).type, pa.types
+    return bool(types.is_floating(kind) or types.is_integer(kind) or types.is_timestamp(kind))
+
+
+class Times:
+    """The loaded timestamp column in seconds. NULL is NaN.
+
+    Args:
+        usual_rate: roughly the rows a second. It tells seconds from milli-, micro- or nanoseconds.
+    """
+
+    def __init__(self, index: FrameIndex, usual_rate: float = _MIDDLING_RATE) -> None:
+        self._index, sequences = index, index.sequences
+        longest = int(sequences.lengths.argmax())
+        rows = sequences.starts[longest] + np.arange(min(sequences.lengths[longest], _ROWS_SAMPLED))
+        self._unit = 1.0
+        steps = np.diff(self.at(rows))
+        step = float(np.median(steps)) if len(steps) else math.nan
+        # A column that stands still for most rows, such as the day of a recording, is no clock.
+        self.is_clock = step > 0 and math.isfinite(step)
+        if pa.types.is_timestamp(kind := index.schema.field(TIME_COLUMN).type):
+            self._unit = 1000.0 ** -_UNITS.index(kind.unit)
+        elif self.is_clock:
+            self._unit = 1000.0 ** -min(max(round(math.log(step * usual_rate, 1000)), 0), 3)
+
+    def at(self, positions: Int64s) -> Seconds:
+        dense = self._index.dense(TIME_COLUMN)
+        if dense is not None:
+            return dense[self._index.value_rows(positions)].astype(np.float64) * self._unit
+        values = self._index.take(TIME_COLUMN, positions)
+        if pa.types.is_timestamp(values.type):
+            values = values.cast(pa.int64())
+        seconds: Seconds = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        return seconds * self._unit
+
+    def _rounding(self, seconds: Seconds) -> float:
+        """Return how far apart two of these may be by the precision of their type alone."""
+        kind = self._index.schema.field(TIME_COLUMN).type
+        largest = float(np.nan_to_num(np.abs(seconds)).max(initial=0))
+        step = 0.0 if pa.types.is_floating(kind) else self._unit
+        return step + 2 * largest * float(np.finfo("f4" if kind == pa.float32() else "f8").eps)
+
+    def out_of_step(self, fps: float, tolerance: float) -> Iterator[tuple[int, Seconds, float]]:
+        """Yield each sequence in which two rows are further from `fps` than `tolerance`.
+
+        With it come its times, and the tolerance plus what their type can have rounded off.
+        """
+        starts, lengths = self._index.sequences.starts, self._index.sequences.lengths
+        first = 0
+        while first < len(starts):
+            stop = int(starts.searchsorted(starts[first] + _ROWS_AT_ONCE))
+            seconds = self.at(np.arange(starts[first], starts[stop - 1] + lengths[stop - 1]))
+            begins, allowed = (
+                starts[first:stop] - starts[first],
+                tolerance + self._rounding(seconds),
+            )
+            drift = seconds - np.arange(len(seconds)) / fps
+            spread = np.fmax.reduceat(drift, begins) - np.fmin.reduceat(drift, begins)
+            for place in np.flatnonzero(spread > allowed).tolist():
+                yield first + place, seconds[begins[place] :][: lengths[first + place]], allowed
+            first = stop
+
+
+def clock_of(index: FrameIndex) -> Times | None:
+    """Return the times of an index that has loaded them, if they advance from row to row."""
+    selection = index.selection
+    if TIME_COLUMN not in selection.loaded or not has_times(selection.query, selection.expand):
+        return None
+    times = Times(index)
+    return times if times.is_clock else None
+
+
+def episode_rates(index: FrameIndex) -> Seconds:
+    """Return each sequence's mean rows a second, or NaN if it has no two times."""
+    starts, lengths = index.sequences.starts, index.sequences.lengths
+    if (times := clock_of(index)) is None:
+        return np.full(len(starts), np.nan)
+    spans = times.at(starts + lengths - 1) - times.at(starts)
+    rates: Seconds = (lengths - 1) / np.where(spans > 0, spans, np.nan)
+    return rates

@@ -1,0 +1,87 @@
+"""A table that a write creates if need be, and takes back if it fails."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pypaimon import Schema
+from pypaimon.multimodal.connection import MultimodalConnection
+from pypaimon.multimodal.table import MultimodalTable
+from pypaimon.schema.data_types import PyarrowFieldParser
+
+from paimon_video.errors import StorageError
+from paimon_video.storage.errors import storage_errors
+from paimon_video.storage.paths import is_local, normalized
+from paimon_video.table.location import Options, find_table
+from paimon_video.writing.lock import commit_lock, folder_lock
+
+_NOT_DATA = "schema", "paimon-video-lock"
+
+
+def create_table(
+    catalog: Any, name: str, schema: pa.Schema, videos: Sequence[str], options: Options = None
+) -> MultimodalTable:
+    """Return the new table, or an equal one that another writer has just created."""
+    settings = {**(options or {}), **({"video-frame-field": ",".join(videos)} if videos else {})}
+    with storage_errors(f"Cannot create {name}"), _creating(catalog, name):
+        connection = MultimodalConnection(catalog)
+        table = connection.create_table(
+            name, schema=schema, options=settings, ignore_if_exists=True
+        )
+    if not has_schema(table, schema, videos):
+        raise StorageError(f"Another writer has just created {name}, with other columns.")
+    return table
+
+
+def _creating(catalog: Any, name: str) -> contextlib.AbstractContextManager[None]:
+    warehouse = getattr(catalog, "warehouse", None)
+    if hasattr(catalog, "get_table_path") and warehouse and is_local(warehouse):
+        database, _, table = name.partition(".")
+        return folder_lock(Path(normalized(warehouse), f"{database}.db", table))
+    return contextlib.nullcontext()
+
+
+def has_schema(table: MultimodalTable, schema: pa.Schema, videos: Sequence[str]) -> bool:
+    def columns(fields: list[Any]) -> list[tuple[str, str, str | None]]:
+        return [(field.name, str(field.type), field.description or None) for field in fields]
+
+    raw = table.raw_table
+    wanted = columns(PyarrowFieldParser.to_paimon_schema(schema))
+    return columns(raw.fields) == wanted and {*raw.options.video_frame_fields()} == {*videos}
+
+
+def drop_if_unused(table: MultimodalTable, companions: Sequence[str] = ()) -> None:
+    """Take back a table that a failed write created, unless another writer has begun to fill it."""
+    raw = table.raw_table
+    with contextlib.suppress(StorageError), storage_errors("Cannot drop"), commit_lock(raw):
+        if raw.snapshot_manager().get_latest_snapshot() is None and not any(_data_files(raw)):
+            for name in (*companions, table.identifier):
+                table.catalog.drop_table(name, ignore_if_not_exists=True)
+
+
+def _data_files(raw: Any) -> Iterator[Any]:
+    for folder in raw.file_io.list_directories(raw.table_path):
+        if (name := folder.base_name) not in _NOT_DATA:
+            yield from raw.file_io.list_status(f"{raw.table_path}/{name}")
+
+
+def ensure_intact(table: MultimodalTable, messages: Sequence[Any]) -> None:
+    """Under the commit lock: undo a drop by another writer, which saw none of our files yet."""
+    raw = table.raw_table
+    present = find_table(table.catalog, table.identifier)
+    if present is not None and present.raw_table.snapshot_manager().get_latest_snapshot():
+        first = present.raw_table.schema_manager.get_schema(raw.table_schema.id)
+        is_same = first is not None and first.fields == raw.fields
+    else:
+        is_same = present is None or present.raw_table.fields == raw.fields
+    files = [file.file_path for message in messages for file in message.new_files]
+    if not is_same or not all(raw.file_io.exists_batch(files).values()):
+        raise StorageError(
+            f"{table.name} was dropped during this write, so nothing was stored. Run it again."
+        )
+    if present is None:
+        schema = raw.table_schema
+        again = Schema(schema.fields, schema.partition_keys, schema.primary_keys, schema.options)
+        table.catalog.create_table(table.identifier, again, False)

@@ -1,0 +1,40 @@
+"""Columns of raw pictures, which are stored as PNG images rather than as nested numbers."""
+
+import io
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from PIL import Image
+
+from paimon_video.runtime.parallel import in_threads
+from paimon_video.table.values import is_array, to_numpy
+
+_CHANNELS = 1, 3, 4
+_LEAST_SIDE = 8  # Anything smaller is more likely a matrix.
+
+
+def raw_frames(values: pa.Array | pa.ChunkedArray) -> NDArray[np.uint8] | None:
+    """Return `[T, H, W, C]` if the values are 8-bit pictures, with channels first or last."""
+    kind, depth = values.type, 0
+    while is_array(kind):
+        kind, depth = kind.value_type, depth + 1
+    if kind != pa.uint8() or depth != 3:
+        return None
+    whole = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    if (frames := to_numpy(whole, writable=False)) is None:
+        return None
+    for layout in (frames, frames.transpose(0, 2, 3, 1)):
+        if layout.shape[3] in _CHANNELS and min(layout.shape[1:3]) >= _LEAST_SIDE:
+            return layout
+    return None
+
+
+def as_png(frames: NDArray[np.uint8]) -> pa.Array:
+    return pa.array(in_threads(_encoded, list(frames)), pa.large_binary())
+
+
+def _encoded(frame: NDArray[np.uint8]) -> bytes:
+    image = Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame)
+    image.save(data := io.BytesIO(), "PNG", compress_level=1)
+    return data.getvalue()
