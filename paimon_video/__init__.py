@@ -8,6 +8,7 @@ from paimon_video.errors import PaimonVideoError
 if TYPE_CHECKING:
     from paimon_video.datasets.frame_reader import FrameReader as FrameReader
     from paimon_video.datasets.loader import WindowLoader as WindowLoader
+    from paimon_video.datasets.mixture import Mixture as Mixture
     from paimon_video.datasets.sampler import WindowSampler as WindowSampler
     from paimon_video.datasets.stats import compute_stats as compute_stats
     from paimon_video.datasets.tags import pin as pin
@@ -32,6 +33,7 @@ _HOMES = {
     "Episode": "writing.videos",
     "FrameCache": "decode.cache.store",
     "FrameReader": "datasets.frame_reader",
+    "Mixture": "datasets.mixture",
     "WindowLoader": "datasets.loader",
     "WindowSampler": "datasets.sampler",
     "compute_stats": "datasets.stats",

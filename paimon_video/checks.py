@@ -3,7 +3,7 @@
 import difflib
 import math
 import operator
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -105,3 +105,14 @@ def column_mapping(
         raise ArgumentTypeError(f"{argument} must be a dict by column, not {value!r}.") from None
     known_columns(mapping, columns, argument, "the selected columns")
     return mapping
+
+
+def for_each(values: Mapping[str, T], datasets: Sequence[str], argument: str) -> list[T]:
+    """Return the value of each of a mixture's datasets, which must all have one."""
+    if not isinstance(values, Mapping):
+        raise ArgumentTypeError(f"{argument} must be a dict by dataset, not {values!r}.")
+    if set(values) != set(datasets):
+        raise ArgumentError(
+            f"{argument} names {list(values)}, but the datasets are {list(datasets)}."
+        )
+    return [values[name] for name in datasets]

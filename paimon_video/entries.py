@@ -16,7 +16,8 @@ class Entries:
     def __init__(self, values: Any, where: str, error: type[PaimonVideoError] = DataError) -> None:
         if not isinstance(values, Mapping):
             raise error(f"{where} is {values!r:.80}, which is not an object.")
-        self.values, self._where, self._error = values, where, error
+        self.values: Any = values
+        self._where, self._error = where, error
 
     def any(self, key: str) -> Any:
         if key not in self.values:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +13,7 @@ from paimon_video import checks, limits
 from paimon_video.errors import ArgumentError
 
 _DEVICES = re.compile(r"cpu|cuda(:\d+)?")
+_TINY = 1e-6
 
 
 def _size(value: Any, name: str) -> int | tuple[int, int] | None:
@@ -21,6 +22,31 @@ def _size(value: Any, name: str) -> int | tuple[int, int] | None:
     if len(value) != 2:
         raise ArgumentError(f"{name} must be (height, width) or an int, not {value!r}.")
     return checks.integer(value[0], name), checks.integer(value[1], name)
+
+
+def _bounds(value: Any, name: str, least: float, most: float) -> tuple[float, float]:
+    numbers = [checks.finite(number, name) for number in checks.items(value, name)]
+    if len(numbers) != 2 or not least <= numbers[0] <= numbers[1] <= most:
+        raise ArgumentError(
+            f"{name} must be (low, high), from {least:g} to {most:g}, not {value!r}."
+        )
+    return numbers[0], numbers[1]
+
+
+def _color_bounds(color: Any) -> tuple[tuple[float, float], ...]:
+    given = (
+        checks.items(color, "color") if isinstance(color, Iterable) else [color, color, color, 0]
+    )
+    if len(given) != 4:
+        raise ArgumentError(f"color is (brightness, contrast, saturation, hue), not {color!r}.")
+    found = []
+    for name, value in zip(("brightness", "contrast", "saturation", "hue"), given, strict=True):
+        middle, least, most = (0, -0.5, 0.5) if name == "hue" else (1, 0, math.inf)
+        if not isinstance(value, Iterable):
+            strength = checks.finite(value, name)
+            value = -strength if name == "hue" else max(1 - strength, 0), middle + strength
+        found.append(_bounds(value, name, least, most))
+    return tuple(found)
 
 
 @dataclass(frozen=True)
@@ -35,6 +61,8 @@ class Decode:
             and resizes by nearest neighbour.
         frame_column: for paths or whole videos on frame rows, the column that holds each row's
             frame number. By default the order key.
+        fit: how a picture of another shape gets a `size` of (height, width). "stretch" distorts it,
+            "crop" cuts off its sides, and "pad" centres it between bars of zeros.
     """
 
     backend: Literal["auto", "pyav", "torchcodec"] = "auto"
@@ -42,11 +70,15 @@ class Decode:
     size: int | tuple[int, int] | None = None
     mode: Literal["rgb", "gray", "raw"] = "rgb"
     frame_column: str | None = None
+    fit: Literal["stretch", "crop", "pad"] = "stretch"
 
     def __post_init__(self) -> None:
         checks.one_of(self.backend, "backend", ("auto", "pyav", "torchcodec"))
         checks.one_of(self.mode, "mode", ("rgb", "gray", "raw"))
         object.__setattr__(self, "size", _size(self.size, "size"))
+        checks.one_of(self.fit, "fit", ("stretch", "crop", "pad"))
+        if self.fit != "stretch" and not isinstance(self.size, tuple):
+            raise ArgumentError(f"fit={self.fit!r} needs size=(height, width).")
         if math.prod(self.output_size(1, 1)) > limits.PIXELS:
             raise ArgumentError(f"size={self.size} is past the limit of {limits.PIXELS:,} pixels.")
         object.__setattr__(self, "device", str(self.device))
@@ -70,6 +102,14 @@ class Decode:
         shorter = min(height, width)
         return self.size * height // shorter, self.size * width // shorter
 
+    def scaled_size(self, height: int, width: int) -> tuple[int, int]:
+        """Return what such a picture is resized to, before `fit` cuts or pads it."""
+        wanted = self.output_size(height, width)
+        if self.fit == "stretch":
+            return wanted
+        scale = (max if self.fit == "crop" else min)(wanted[0] / height, wanted[1] / width)
+        return max(round(height * scale), 1), max(round(width * scale), 1)
+
 
 class DepthScale(NamedTuple):
     """How a depth column's stored values become millimetres."""
@@ -80,9 +120,11 @@ class DepthScale(NamedTuple):
 
 @dataclass(frozen=True)
 class Augment:
-    """One random crop and flip for each sample, the same for all its frames and columns.
+    """One random crop, flip and change of colour for each sample, the same for all its frames.
 
-    They are drawn from (seed, epoch, index), and reported as `crop_x`, `crop_y` and `flipped`.
+    They are drawn from (seed, epoch, index), and reported as `crop_x`, `crop_y` and `flipped`. With
+    `scale`, a sample also has `crop_height` and `crop_width`, and with `color` its `brightness`,
+    `contrast`, `saturation` and `hue`. Columns with `mode="raw"` get only the crop and the flip.
 
     Args:
         crop: `(height, width)`, or an int for a square. Applied after `Decode.size`.
@@ -90,6 +132,11 @@ class Augment:
         mean: with `std`, on a scale of 0 to 1, one number or one for each channel. Either gives
             float32. Columns with `mode="raw"` are left alone.
         layout: the order of time, channels, height and width.
+        scale: the least and the most of the picture's area that is cut out and resized to `crop`,
+            as by torchvision's `RandomResizedCrop`.
+        ratio: the least and the most width over height of that part. By default 3/4 and 4/3.
+        color: (brightness, contrast, saturation, hue), applied in this order. Each is a strength
+            or a pair of bounds, as for torchvision's `ColorJitter`. One number is the first three.
     """
 
     crop: int | tuple[int, int] | None = None
@@ -97,11 +144,22 @@ class Augment:
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
     layout: Literal["TCHW", "CTHW", "THWC"] = "TCHW"
+    scale: tuple[float, float] | None = None
+    ratio: tuple[float, float] | None = None
+    color: float | Sequence[float | tuple[float, float]] | None = None
 
     def __post_init__(self) -> None:
         checks.one_of(self.layout, "layout", ("TCHW", "CTHW", "THWC"))
         crop = _size(self.crop, "crop")
         object.__setattr__(self, "crop", (crop, crop) if isinstance(crop, int) else crop)
+        if self.scale is not None or self.ratio is not None:
+            if crop is None or self.scale is None:
+                raise ArgumentError("A random resized crop needs both crop= and scale=.")
+            object.__setattr__(self, "scale", _bounds(self.scale, "scale", _TINY, 1))
+            ratio = (3 / 4, 4 / 3) if self.ratio is None else self.ratio
+            object.__setattr__(self, "ratio", _bounds(ratio, "ratio", _TINY, 1 / _TINY))
+        if self.color is not None:
+            object.__setattr__(self, "color", _color_bounds(self.color))
         if not 0 <= checks.finite(self.flip, "flip (a probability)") <= 1:
             raise ArgumentError(f"flip is a probability from 0 to 1, not {self.flip!r}.")
         for name in ("mean", "std"):

@@ -18,6 +18,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def index_cache_of_the_run(tmp_path_factory):
+    os.environ["PAIMON_VIDEO_INDEX_CACHE"] = str(tmp_path_factory.mktemp("index"))
+
+
 @pytest.fixture(params=["pyav", "torchcodec"])
 def backend(request):
     if request.param == "torchcodec":

@@ -70,6 +70,7 @@ def import_(
     allow_extra_frames: Annotated[
         bool, Option("--allow-extra-frames", help="LeRobot: accept videos longer than their rows.")
     ] = False,
+    ray: Annotated[bool, Option("--ray", help="LeRobot: work on the Ray cluster.")] = False,
     config: Config = None,
     as_json: Json = False,
 ) -> None:
@@ -77,7 +78,12 @@ def import_(
     from paimon_video.cli import importing, reports
 
     options = catalog_options(location, config)
-    lerobot = {"revision": revision, "deep": deep, "allow_extra_frames": allow_extra_frames}
+    lerobot = {
+        "revision": revision,
+        "deep": deep,
+        "allow_extra_frames": allow_extra_frames,
+        "ray": ray,
+    }
     report = importing.run(sources, location, options, labels, decimal, bounds, skip_bad, lerobot)
     terminal.show(report, as_json, reports.imported)
 

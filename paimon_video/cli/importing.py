@@ -7,10 +7,9 @@ from typing import Any
 
 from paimon_video.errors import ArgumentError, DataError
 from paimon_video.lerobot.fetch import is_remote
+from paimon_video.lerobot.metadata import Companions, is_lerobot_table
 from paimon_video.table.location import Options, find_table, resolve
-from paimon_video.table.query import Query
-from paimon_video.table.selection import GROUP_KEY
-from paimon_video.table.snapshot import PinnedScan
+from paimon_video.writing.commit import latest_snapshot
 from paimon_video.writing.file_list import import_entries
 from paimon_video.writing.folders import class_folders, has_classes, is_video_name, read_folder
 from paimon_video.writing.labels import read_labels
@@ -30,13 +29,21 @@ def run(
     skip_bad: bool,
     lerobot: dict[str, Any],
 ) -> dict[str, Any]:
-    before, others, classes = _episodes(location, options), list[Path](), list[str]()
+    before = find_table(*resolve(location, options))
+    was_empty = before is None or latest_snapshot(before) is None
+    others, classes = list[Path](), list[str]()
     if any(map(_is_lerobot, sources)):
         from paimon_video.lerobot.importer import import_lerobot
 
         if labels or len(sources) > 1:
             raise ArgumentError("Import a LeRobot dataset without other sources and --labels.")
+        had = (
+            _listed(before)
+            if before and not was_empty and is_lerobot_table(before.raw_table)
+            else (0, 0)
+        )
         table = import_lerobot(sources[0], location, options=options, skip_bad=skip_bad, **lerobot)
+        episodes, frames = (now - then for now, then in zip(_listed(table), had, strict=True))
     else:
         if flags := [f"--{name.replace('_', '-')}" for name, value in lerobot.items() if value]:
             raise ArgumentError(f"{flags[0]} is only for a LeRobot dataset.")
@@ -56,18 +63,17 @@ def run(
         if not entries:
             raise DataError(f"There are no videos in {', '.join(sources)}.")
         rows = read_labels(labels, [entry.path for entry in entries], decimal) if labels else None
-        table = import_entries(
-            entries, Destination(location, options), bounds, True, skip_bad, rows
-        )
-    if classes and before[0]:
+        destination = Destination(location, options)
+        table = import_entries(entries, destination, bounds, True, skip_bad, rows)
+        episodes, frames = destination.episodes_added, destination.rows_added
+    if classes and not was_empty:
         logger.warning(
             "The labels count this folder's classes from 0, whatever %s had.", table.name
         )
-    after = _episodes(location, options)
     return {
         "table": table.name,
-        "episodes": after[0] - before[0],
-        "frames": after[1] - before[1],
+        "episodes": episodes,
+        "frames": frames,
         "columns": {
             field.name: str(field.type).split(" NOT")[0] for field in table.raw_table.fields
         },
@@ -82,10 +88,7 @@ def _is_lerobot(source: str) -> bool:
     return os.path.exists(f"{path}/meta/info.json") or (is_remote(source) and not is_local_name)
 
 
-def _episodes(location: str, options: Options) -> tuple[int, int]:
-    """Return how many episodes and frames the table has."""
-    table = find_table(*resolve(location, options))
-    if table is None or GROUP_KEY not in table.raw_table.field_names:
-        return 0, 0
-    keys = PinnedScan(Query.of(table), [GROUP_KEY]).to_table()[0]
-    return len(keys.unique()), len(keys)
+def _listed(table: Any) -> tuple[int, int]:
+    """Return how many episodes and frames a LeRobot table has ever been given."""
+    info = Companions(table.raw_table).info
+    return info["total_episodes"], info["total_frames"]

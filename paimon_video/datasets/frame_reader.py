@@ -1,6 +1,7 @@
 """Frames by episode and number: single look-ups, and many videos in lockstep."""
 
 import contextlib
+import functools
 import logging
 import sys
 from collections.abc import Iterable, Iterator
@@ -15,11 +16,12 @@ from paimon_video.decode.cache.store import FrameCache
 from paimon_video.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from paimon_video.lerobot.hints import select_features
 from paimon_video.loading.pipeline import Order, Pipeline, Settings, settings_for
-from paimon_video.loading.read import read_rows, without_time
+from paimon_video.loading.read import read_rows, single_rows, without_time
 from paimon_video.loading.reader import DECODER_MEMORY, MAX_OPEN_FILES, RowReader
 from paimon_video.loading.routing import Lockstep
-from paimon_video.loading.source import SampleFormat
-from paimon_video.sampling.samples import Rows
+from paimon_video.loading.source import Parts
+from paimon_video.sampling.draws import Keys
+from paimon_video.sampling.order import Dealt
 from paimon_video.storage.paths import AllowedPaths
 from paimon_video.table.location import Options
 from paimon_video.table.query import Query, Source
@@ -64,9 +66,17 @@ class FrameReader:
         )
         self._index = self._reader.index
         self.columns, self.snapshot_id = selection.columns, self._index.snapshot_id
-        self._runs: dict[Any, slice] = {}  # The unbroken sequences of each episode.
+
+    @functools.cached_property
+    def _runs(self) -> dict[Any, slice]:
+        """The unbroken sequences of each episode."""
+        runs: dict[Any, slice] = {}
         for number, key in enumerate(self._index.sequences.keys.to_pylist()):
-            self._runs[key] = slice(self._runs.get(key, slice(number, 0)).start, number + 1)
+            runs[key] = slice(runs.get(key, slice(number, 0)).start, number + 1)
+        return runs
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_runs"}
 
     @property
     def episodes(self) -> list[Any]:
@@ -118,18 +128,18 @@ class FrameReader:
         names = self._chosen(columns)
         decoded = [name for name in names if name in self._reader.decodes]
         is_long = len(times) * len(chosen) * len(decoded) >= _FRAMES_WORTH_HELPERS
-        settings = settings_for(self._reader, is_long, threads, processes, "threads")
-        order = Order(
-            batches=self._lockstep(chosen, times),
-            batch_size=len(chosen),
-            rows=lambda positions, seed, epoch: Rows.single(positions, names),
-            router=Lockstep(decoded, len(chosen)),
-        )
-        return self._stream(order, settings)
+        parts = single_rows(self._reader, names)
+        settings = settings_for(parts, is_long, threads, processes, "threads")
+        batches = (Dealt(rows, rows, rows) for rows in self._lockstep(chosen, times))
+        return self._stream(parts, Order(batches, Keys, Lockstep(decoded, len(chosen))), settings)
 
-    def _stream(self, order: Order, settings: Settings) -> Iterator[dict[str, Any]]:
+    def close(self) -> None:
+        """Close this process's decoders and files. Reading on opens them again."""
+        self._reader.close()
+
+    def _stream(self, parts: Parts, order: Order, settings: Settings) -> Iterator[dict[str, Any]]:
         # No limit on memory: every stream must keep its decoder.
-        pipeline = Pipeline(self._reader, SampleFormat(), settings, sys.maxsize)
+        pipeline = Pipeline(parts, settings, sys.maxsize)
         with contextlib.closing(pipeline.batches(order)) as batches:
             for _, batch in batches:
                 yield without_time(batch)

@@ -8,12 +8,12 @@ from typing import Any, Literal, NamedTuple, Self
 
 import torch
 
-from paimon_video.datasets.windows import ContiguousWindowDataset, source_of
+from paimon_video.datasets.base import SampleDataset, parts_of
 from paimon_video.loading import budget
 from paimon_video.loading.device import checked_device, map_tensors
 from paimon_video.loading.pipeline import Order, Pipeline, Settings, settings_for
-from paimon_video.loading.schedule import Schedule
-from paimon_video.loading.source import SampleSource
+from paimon_video.loading.schedule import BatchSize, Choices, Schedule
+from paimon_video.loading.source import Parts
 from paimon_video.loading.stats import Stats
 from paimon_video.runtime.local import ProcessLocal
 from paimon_video.sampling.order import Shuffle
@@ -28,9 +28,9 @@ class _Running(NamedTuple):
     stats: Stats
 
     @classmethod
-    def of(cls, source: SampleSource, settings: Settings, memory: int, pins: bool) -> "_Running":
-        pipeline = Pipeline(source.reader, source.format, settings, memory, pins)
-        return cls(pipeline, Stats(pipeline.totals()))
+    def of(cls, parts: Parts, settings: Settings, memory: int, pins: bool) -> "_Running":
+        pipeline = Pipeline(parts, settings, memory, pins)
+        return cls(pipeline, Stats(pipeline.totals(), parts.names))
 
 
 class WindowLoader:
@@ -39,8 +39,9 @@ class WindowLoader:
     Each pass over it is the next epoch.
 
     Args:
-        dataset: the windows to read.
-        batch_size: samples in a batch, on each rank.
+        dataset: a window dataset or a `Mixture`.
+        batch_size: samples in a batch, on each rank. For a mixture it may be `{name: size}`. Each
+            batch then comes from one dataset, the same on every rank, and nothing is filled in.
         shuffle: False, True (uniform), or "local", which decodes each frame about once.
         seed: with the epoch, decides the order and what `Augment` draws.
         drop_last: leave out what does not fill a batch on every rank.
@@ -54,12 +55,17 @@ class WindowLoader:
         transforms: where `column_transforms` and `adapter` run: in "threads" of this process, or
             in the helper "processes". There torch, NumPy and `random` are seeded for each sample
             from (seed, epoch, index), so random functions give the same results in every run.
+        weights: how often each sample comes, relative to the others: a numeric column of the table,
+            taken at the anchor, or a number for each sample. 0 means never.
+        balance: a column whose values get equal shares.
+        samples: the length of an epoch, on all ranks together. By default the dataset's. Each
+            sample comes its expected number of times, rounded up or down at random.
     """
 
     def __init__(
         self,
-        dataset: ContiguousWindowDataset,
-        batch_size: int,
+        dataset: SampleDataset,
+        batch_size: BatchSize,
         *,
         shuffle: Shuffle = False,
         seed: int = 0,
@@ -71,19 +77,38 @@ class WindowLoader:
         device: torch.device | str | int | None = None,
         processes: bool | None = None,
         transforms: Literal["threads", "processes"] = "threads",
+        weights: Any = None,
+        balance: str | None = None,
+        samples: int | None = None,
     ) -> None:
-        source = source_of(dataset)
+        parts = parts_of(dataset)
         self._schedule = schedule = Schedule(
-            source, batch_size, shuffle, seed, drop_last, memory, rank, world_size
+            parts,
+            Choices(
+                batch_size,
+                shuffle,
+                seed,
+                drop_last,
+                memory,
+                rank,
+                world_size,
+                weights,
+                balance,
+                samples,
+            ),
         )
-        self.dataset, self.batch_size = dataset, schedule.batch_size
+        self.dataset = dataset
+        self.batch_size = batch_size if schedule.apart else schedule.batch_sizes[0]
         self._device = checked_device(device)
         self._pins = self._device is not None and self._device.type == "cuda"
-        per_sample = sum(len(source.samples.offsets[name]) for name in source.reader.decodes)
-        is_long = len(schedule) * self.batch_size * per_sample >= _FRAMES_WORTH_HELPERS
-        self._settings = settings_for(source.reader, is_long, threads, processes, transforms)
+        per_sample = max(
+            sum(len(own.offsets[name]) for name in reader.decodes)
+            for reader, own, _ in parts.sources
+        )
+        is_long = len(schedule) * min(schedule.batch_sizes) * per_sample >= _FRAMES_WORTH_HELPERS
+        self._settings = settings_for(parts, is_long, threads, processes, transforms)
         self._running = ProcessLocal(
-            partial(_Running.of, source, self._settings, schedule.memory, self._pins)
+            partial(_Running.of, parts, self._settings, schedule.memory, self._pins)
         )
 
     def __len__(self) -> int:
@@ -107,7 +132,7 @@ class WindowLoader:
         """Have the next pass yield what `state` had left of its epoch."""
         self._schedule.load_state_dict(state)
 
-    def stats(self, *, reset: bool = False) -> dict[str, float]:
+    def stats(self, *, reset: bool = False) -> dict[str, Any]:
         """Return totals since the loader was built, or since the last `reset`."""
         pipeline, stats = self._running.get()
         report = stats.report(totals := pipeline.totals(), pipeline.decoders_open())
@@ -115,18 +140,17 @@ class WindowLoader:
             stats.reset(totals)
         return report
 
+    def close(self) -> None:
+        """End the helpers and close the decoders, once no pass is open. Reading on starts anew."""
+        self._running.forget()
+
     def __iter__(self) -> Iterator[Any]:
         (pipeline, stats), asked_at = self._running.get(), time.perf_counter()
         stats.resume(asked_at)
         schedule = self._schedule
         with schedule.next_pass() as current:
-            order = Order(
-                current.batches(),
-                self.batch_size,
-                schedule.source.samples.rows,
-                schedule.router(current, self._settings.cores),
-                current.seed_and_epoch,
-            )
+            router = schedule.router(current, self._settings.cores)
+            order = Order(current.order.batches(), current.draws.keys, router, schedule.apart)
             with contextlib.closing(pipeline.batches(order)) as batches:
                 for samples, batch in batches:
                     if self._device is not None:

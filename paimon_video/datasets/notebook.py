@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from paimon_video.arrays import evenly
 from paimon_video.errors import PaimonVideoError
 from paimon_video.loading.read import read_rows
 from paimon_video.loading.reader import RowReader
 from paimon_video.loading.source import SampleSource
+from paimon_video.sampling.draws import Keys
 
 _THUMBNAILS, _SIDE, _CAMERAS = 5, 128, 4
 
@@ -32,7 +34,7 @@ def summary(source: SampleSource) -> str:
         f"{len(windows):,} windows from {len(index.sequences.keys.unique()):,} episodes of "
         f"{index.name}, at snapshot {index.snapshot_id}"
     )
-    shown = windows.rows(np.unique(np.linspace(0, len(windows) - 1, _THUMBNAILS).astype(int)), 0, 0)
+    shown = windows.rows(Keys(evenly(range(len(windows)), _THUMBNAILS)))
     cameras, rows = list(reader.decodes)[:_CAMERAS], []
     for name, offsets in windows.offsets.items():
         cell = html.escape(str(index.schema.field(name).type))

@@ -3,13 +3,13 @@
 import inspect
 import traceback
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 from torch.utils.data import Sampler
 
-from paimon_video.datasets.windows import ContiguousWindowDataset, EpochIndex, source_of
+from paimon_video.datasets.base import EpochIndex, SampleDataset, parts_of
 from paimon_video.loading.budget import MEMORY
-from paimon_video.loading.schedule import Schedule
+from paimon_video.loading.schedule import BatchSize, Choices, Schedule
 from paimon_video.sampling.order import Shuffle
 
 _SHARDERS = "BatchSamplerShard", "DataLoaderDispatcher"
@@ -25,8 +25,8 @@ class WindowSampler(Sampler[list[int]]):
 
     def __init__(
         self,
-        dataset: ContiguousWindowDataset,
-        batch_size: int,
+        dataset: SampleDataset,
+        batch_size: BatchSize,
         *,
         shuffle: Shuffle = False,
         seed: int = 0,
@@ -34,11 +34,25 @@ class WindowSampler(Sampler[list[int]]):
         memory: int = MEMORY,
         rank: int | None = None,
         world_size: int | None = None,
+        weights: Any = None,
+        balance: str | None = None,
+        samples: int | None = None,
     ) -> None:
-        self._schedule = Schedule(
-            source_of(dataset), batch_size, shuffle, seed, drop_last, memory, rank, world_size
+        choices = Choices(
+            batch_size,
+            shuffle,
+            seed,
+            drop_last,
+            memory,
+            rank,
+            world_size,
+            weights,
+            balance,
+            samples,
         )
-        self.batch_size, self.drop_last = self._schedule.batch_size, self._schedule.drop_last
+        self._schedule = schedule = Schedule(parts_of(dataset), choices)
+        self.batch_size = None if schedule.apart else schedule.batch_sizes[0]
+        self.drop_last = schedule.drop_last
 
     @property
     def sampler(self) -> Self:
@@ -55,10 +69,14 @@ class WindowSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         self._notice_accelerate()
-        with self._schedule.next_pass() as current:
-            for indices in current.batches():
-                self._schedule.epochs.count_batch(current.progress)
-                yield [EpochIndex(index, current.seed_and_epoch) for index in indices.tolist()]
+        schedule = self._schedule
+        with schedule.next_pass() as current:
+            for dealt in current.order.batches():
+                indices, seed, epoch, repeats = current.draws.keys(dealt.draws)
+                times = [0] * len(indices) if repeats is None else repeats.tolist()
+                schedule.epochs.count_batch(current.progress)
+                pairs = zip(indices.tolist(), times, strict=True)
+                yield [EpochIndex(index, (seed, epoch), n, schedule.apart) for index, n in pairs]
 
     def _notice_accelerate(self) -> None:
         """Accelerate shards any batch sampler, and tells it nothing. Only the caller shows it."""

@@ -25,16 +25,19 @@ def check_spacing(
     tolerance = 0.5 / fps if tolerance_s is None else tolerance_s
     problem = _Search(reader, shape, fps, tolerance)
     selection = reader.index.selection
-    if selection.expand is None and TIME_COLUMN in selection.extra:
-        found = problem.in_column()
-    elif selection.expand is not None:
-        found = problem.in_videos(selection.expand, len(reader.index.sequences.starts))
+    if selection.expand is not None:
+        _refuse(problem.in_videos(selection.expand, len(reader.index.sequences.starts)))
+    elif TIME_COLUMN in selection.extra:
+        name = repr(("spacing", shape, fps, tolerance))
+        reader.index.passes_once(name, lambda: _refuse(problem.in_column()))
     else:
         # Rows need not run at the rate that their video's header states, so this is only a hint.
         cameras = list(reader.decodes)
         if cameras and (hint := problem.in_videos(cameras[0], _VIDEOS_SAMPLED)):
             logger.warning("By the video's own timestamps, %s", hint)
-        return
+
+
+def _refuse(found: str | None) -> None:
     if found:
         raise DataError(
             f"{found} Filter that episode out, raise tolerance_s, or count rows with frame_offsets."

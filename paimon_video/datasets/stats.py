@@ -1,18 +1,17 @@
 """Statistics for normalization."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
-
-import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
 
 from paimon_video import checks
 from paimon_video.arrays import evenly
+from paimon_video.datasets.base import SampleDataset, parts_of
+from paimon_video.datasets.sample_stats import Transform, describe_samples
 from paimon_video.errors import ArgumentError, DataError
 from paimon_video.lerobot.hints import select_features
+from paimon_video.loading.figures import QUANTILES, Numbers
 from paimon_video.loading.reader import RowReader
-from paimon_video.loading.statistics import QUANTILES, Stats, count_pixels, describe
+from paimon_video.loading.statistics import count_pixels
 from paimon_video.options import Decode
 from paimon_video.table.location import Options
 from paimon_video.table.query import SHARED_QUERY, Query, Source
@@ -22,7 +21,7 @@ from paimon_video.table.values import is_numeric, to_numpy
 
 
 def compute_stats(
-    source: Source,
+    source: Source | SampleDataset,
     columns: str | Iterable[str] | None = None,
     *,
     quantiles: Iterable[float] = QUANTILES,
@@ -32,28 +31,39 @@ def compute_stats(
     group_key: str = GROUP_KEY,
     order_key: str = ORDER_KEY,
     options: Options = None,
-) -> dict[str, Stats]:
+    transform: Transform | Mapping[str, Transform] | None = None,
+) -> dict[str, Any]:
     """Return `min`, `max`, `mean`, `std`, `count` and `q01` to `q99` of each column.
 
-    Numeric columns are described exactly, over the rows of the query that are not NULL.
+    Numeric columns are described exactly, over the rows of the query that are not NULL. Given a
+    dataset, it describes what the samples hold, with padding left out and without decoding. For a
+    mixture, the columns describe the weighted whole, and `"datasets"` has each dataset's own.
 
     Args:
+        source: a location, a table, a query, a dataset or a `Mixture`.
         columns: by default the numeric ones, for which nothing is decoded.
         image_sample: a camera that `columns` names is described by every pixel of this many
             evenly spaced rows, as `[C, 1, 1]`. 8-bit values are on a scale of 0 to 1.
+        transform: for a dataset: takes a dict of `[B, T, ...]` numeric tensors, and returns one to
+            be described instead, such as relative actions. For a mixture it may be one by name.
     """
-    query = Query.of(source, options)
     levels = [checks.finite(q, "quantiles") for q in checks.items(quantiles, "quantiles")]
     if not all(0 <= level <= 1 for level in levels):
         raise ArgumentError(f"quantiles run from 0 to 1, not {levels}.")
+    if isinstance(source, SampleDataset):
+        return describe_samples(parts_of(source), columns, levels, transform)
+    if transform is not None:
+        raise ArgumentError(
+            "transform works on windows, so it needs a dataset rather than a table."
+        )
+    query = Query.of(source, options)
     image_sample = checks.integer(image_sample, "image_sample")
     if columns is None:
         selected = query.projection or query.columns
         columns = [name for name in selected if is_numeric(query.schema.field(name).type)]
     names = checks.column_list(columns, query.columns, "columns", f"the table {query.name}")
     numeric = [name for name in names if is_numeric(query.schema.field(name).type)]
-    rows = PinnedScan(query, numeric).to_table() if numeric else {}
-    stats = {name: describe(_numbers(query, name, rows[name]), levels) for name in numeric}
+    stats = {name: each.describe(levels) for name, each in _numbers(query, numeric).items()}
     if cameras := [name for name in names if name not in numeric]:
         selection = select_features(
             query, cameras, group_key, order_key, decode or Decode(), expand, keys=True
@@ -64,18 +74,26 @@ def compute_stats(
                 "in decode=."
             )
         reader = RowReader(selection, "split")
-        sample = evenly(np.arange(reader.index.sequences.row_count), image_sample)
+        sample = evenly(range(reader.index.sequences.row_count), image_sample)
         stats |= {name: count_pixels(reader, name, sample).describe(levels) for name in cameras}
     return stats
 
 
-def _numbers(query: Query, column: str, values: pa.ChunkedArray) -> NDArray[Any]:
-    if not len(values):
+def _numbers(query: Query, columns: list[str]) -> dict[str, Numbers]:
+    found, rows = {name: Numbers() for name in columns}, 0
+    for batch in PinnedScan(query, columns).batches() if columns else ():
+        rows += len(batch)
+        for name, numbers in found.items():
+            if not len(present := batch.column(name).drop_null()):
+                continue
+            values = to_numpy(present, writable=False)
+            if values is None or numbers.shape not in (None, values.shape[1:]):
+                raise DataError(
+                    f"The arrays in the column {name!r} of {query.name} hold NULLs or differ in "
+                    "length. Leave it out of columns=, or filter those rows out."
+                )
+            numbers.add(values)
+    if columns and not rows:
         hint = f" {SHARED_QUERY}" if query.has_joined_filters else ""
         raise DataError(f"No row of {query.name} is selected, so there are no statistics.{hint}")
-    if (numbers := to_numpy(values.drop_null().combine_chunks())) is None:
-        raise DataError(
-            f"The arrays in the column {column!r} of {query.name} hold NULLs or differ in length. "
-            "Leave it out of columns=, or filter those rows out."
-        )
-    return numbers
+    return found

@@ -6,22 +6,24 @@ from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
-from torch.utils.data import Dataset
 
 from paimon_video import checks
 from paimon_video.datasets import notebook
+from paimon_video.datasets.anchors import anchored
+from paimon_video.datasets.base import SampleDataset
 from paimon_video.datasets.spacing import check_spacing
+from paimon_video.decode.augment import reported_fields
 from paimon_video.decode.cache.store import FrameCache
-from paimon_video.errors import ArgumentError, ArgumentTypeError, DataError, OutOfRangeError
+from paimon_video.errors import ArgumentError, ArgumentTypeError, DataError
 from paimon_video.lerobot.hints import TASK_COLUMN, rate_of, select_features
 from paimon_video.lerobot.metadata import Companions
 from paimon_video.loading.functions import Functions
-from paimon_video.loading.read import read_samples
 from paimon_video.loading.reader import DECODER_MEMORY, MAX_OPEN_FILES, RowReader
-from paimon_video.loading.source import BLOB_PARALLELISM, Labels, SampleFormat, SampleSource
+from paimon_video.loading.source import BLOB_PARALLELISM, Labels, Parts, SampleFormat, SampleSource
 from paimon_video.options import Augment
-from paimon_video.sampling.draws import Keys
 from paimon_video.sampling.offsets import WindowShape, window_shape
+from paimon_video.sampling.samples import Samples
+from paimon_video.sampling.subset import Subset
 from paimon_video.sampling.windows import Windows
 from paimon_video.storage.paths import AllowedPaths
 from paimon_video.table.index import FrameIndex
@@ -35,18 +37,7 @@ logger = logging.getLogger("paimon_video")
 Boundary = Literal["drop", "pad", "error"]
 
 
-class EpochIndex(int):
-    """A sample's index that also tells a DataLoader worker the seed and the epoch."""
-
-    seed_and_epoch: tuple[int, int]
-
-    def __new__(cls, index: int, seed_and_epoch: tuple[int, int] = (0, 0)) -> Self:
-        self = super().__new__(cls, index)
-        self.seed_and_epoch = seed_and_epoch
-        return self
-
-
-class ContiguousWindowDataset(Dataset[Any]):
+class ContiguousWindowDataset(SampleDataset):
     """Samples of consecutive rows from one snapshot of a table, with video decoded.
 
     It takes the arguments of pypaimon's class of the same name and, on a table without video,
@@ -76,6 +67,9 @@ class ContiguousWindowDataset(Dataset[Any]):
         decoder_memory: bytes of idle decoders that each process keeps.
         max_open_files: files that each process keeps open.
         query: pypaimon's name for `source`.
+        anchors: only these rows are anchors, and the source still gives their context. A filter on
+            any column of the table, a scan or a search of that table, or group and order keys as an
+            Arrow table, a DataFrame or a list of pairs. Samples keep the table's order.
     """
 
     def __init__(
@@ -112,6 +106,7 @@ class ContiguousWindowDataset(Dataset[Any]):
         decoder_memory: int = DECODER_MEMORY,
         max_open_files: int = MAX_OPEN_FILES,
         query: Source | None = None,
+        anchors: Any = None,
     ) -> None:
         if (source is None) == (query is None):
             raise ArgumentTypeError("Give the table or query to read once, as the first argument.")
@@ -187,46 +182,22 @@ class ContiguousWindowDataset(Dataset[Any]):
             blob_parallelism=blob_parallelism,
             tasks=tasks,
         )
-        self._source = SampleSource(reader, _windows(reader.index, shape), format)
-        self._next_index = self._epoch = 0
+        super().__init__(
+            Parts([SampleSource(reader, _windows(reader.index, shape, anchors), format)])
+        )
 
     @classmethod
     def from_query(cls, query: Source, **arguments: Any) -> Self:
         return cls(query, **arguments)
 
-    def set_epoch(self, epoch: int) -> None:
-        """Choose what `augment` draws for plain indices. A loader or sampler has its own epoch."""
-        self._epoch = checks.integer(epoch, "epoch", 0)
-
-    def __len__(self) -> int:
-        return len(self._source.samples)
-
-    def __getitem__(self, index: int | slice) -> Any:
-        if isinstance(index, slice):
-            return self.__getitems__(range(*index.indices(len(self))))
-        return self.__getitems__([index])[0]
-
-    def __getitems__(self, indices: Iterable[int]) -> list[Any]:
-        """Read several samples, decoding once what they share."""
-        indices = list(indices)
-        numbers = [checked_index(index, len(self)) for index in indices]
-        if not numbers:
-            return []
-        in_order = numbers == list(range(self._next_index, self._next_index + len(numbers)))
-        self._next_index = numbers[-1] + 1
-        seed, epoch = getattr(indices[0], "seed_and_epoch", (0, self._epoch))
-        keys = Keys(np.array(numbers), seed, epoch)
-        samples: list[Any] = read_samples(self._source, keys, in_order=in_order)
-        return samples
-
     def __repr__(self) -> str:
         return (
             f"<ContiguousWindowDataset: {len(self)} windows of {self.columns} from "
-            f"{self._source.reader.index.name} at snapshot {self.snapshot_id}>"
+            f"{self._parts.readers[0].index.name} at snapshot {self.snapshot_id}>"
         )
 
     def _repr_html_(self) -> str:
-        return notebook.summary(self._source)
+        return notebook.summary(self._parts.sources[0])
 
     def _check_added_names(
         self,
@@ -239,7 +210,7 @@ class ContiguousWindowDataset(Dataset[Any]):
         suffixes = ["_frame_index", "_pts_seconds"] * bool(metadata) + ["_is_bad"] * masking
         added = {name + suffix for name in decoded for suffix in suffixes}
         added |= {"is_pad"} if self.window_size else {f"{name}_is_pad" for name in self.columns}
-        added |= {"crop_x", "crop_y", "flipped"} if augment else set()
+        added |= set(reported_fields(augment)) if augment else set()
         added |= {"task"} if task else set()
         taken: Sequence[str] = [*self.columns, self.group_key, self.order_key]
         if clashes := sorted(added.intersection(taken)):
@@ -249,37 +220,20 @@ class ContiguousWindowDataset(Dataset[Any]):
             )
 
 
-def source_of(dataset: ContiguousWindowDataset) -> SampleSource:
-    """Return what the engine reads a dataset through. Loaders and integrations start here."""
-    if not isinstance(dataset, ContiguousWindowDataset):
-        raise ArgumentTypeError(
-            f"The dataset must be paimon_video's ContiguousWindowDataset, not {type(dataset)}. "
-            "To read a part of a table, filter the query."
-        )
-    return dataset._source
-
-
-def checked_index(index: Any, count: int) -> int:
-    """Return the number of one of `count` windows. A negative index counts from the end."""
-    number = checks.as_integer(index)
-    if number is None:
-        raise ArgumentTypeError(f"A window's index is an integer, not {index!r}.")
-    if not -count <= number < count:
-        raise OutOfRangeError(f"Window {number} is out of range: there are {count}.")
-    return number % count
-
-
-def _windows(index: FrameIndex, shape: WindowShape) -> Windows:
+def _windows(index: FrameIndex, shape: WindowShape, anchors: Any) -> Samples:
     sequences = index.sequences
-    windows = Windows(shape, sequences.starts, sequences.lengths)
+    windows = Windows(shape, index)
     low, high = shape.reach
-    if shape.boundary == "error" and (position := windows.first_incomplete()) is not None:
+    chosen = None if anchors is None else anchored(windows, index, anchors)
+    if shape.boundary == "error" and (position := _first_incomplete(windows, chosen)) is not None:
         group, order = sequences.identify(position)
         raise DataError(
             f"{index.group_key} {group!r} of {index.name} has an incomplete window at "
             f"{index.order_key} {order}: the offsets reach from {low} to {high}. "
             "Pass boundary='drop' or 'pad'."
         )
+    if chosen is not None:
+        return chosen
     if not len(windows):
         raise DataError(
             f"No window fits in {index.name}: a window needs {max(high, 0) - min(low, 0) + 1} rows "
@@ -294,3 +248,12 @@ def _windows(index: FrameIndex, shape: WindowShape) -> Windows:
             *(index.group_key, sequences.keys[short[0]].as_py(), sequences.lengths[short[0]]),
         )
     return windows
+
+
+def _first_incomplete(windows: Windows, chosen: Subset | None) -> int | None:
+    """If any window of a sequence passes one of its ends, then its first or its last does."""
+    if chosen is None:
+        return windows.first_incomplete()
+    ends = np.cumsum(chosen.counts)[chosen.counts > 0]
+    anchors = chosen.anchors(np.unique(np.r_[0, ends[:-1], ends - 1]))
+    return next(iter(anchors[~windows.is_whole(anchors)].tolist()), None)

@@ -1,23 +1,47 @@
-"""`Augment`, applied while a picture is copied into its slot: cropped first, then made float."""
+"""`Augment`, applied while a picture is copied into its slot: cropped first, made float last."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paimon_video.decode.planes import Planes
+from paimon_video.decode.jitter import jittered
+from paimon_video.decode.planes import Planes, nearest
+from paimon_video.decode.resize import resized
 from paimon_video.errors import ArgumentError
 from paimon_video.options import Augment
 
-DRAWS = 3
+# What each sample draws, in [0, 1).
+TOP, LEFT, _FLIP = range(3)
+_COLOR = slice(3, 7)
+_TRIES = slice(7, 27)  # An area and a ratio for each of ten tries, as torchvision has.
+
+COLOR_FIELDS = "brightness", "contrast", "saturation", "hue"
+
+
+def draw_count(settings: Augment) -> int:
+    return _TRIES.stop if settings.scale else _COLOR.stop if settings.color else _COLOR.start
+
+
+def reported_fields(settings: Augment) -> list[str]:
+    sizes = ["crop_height", "crop_width"] if settings.scale else []
+    return ["crop_x", "crop_y", *sizes, "flipped", *(COLOR_FIELDS if settings.color else ())]
+
+
+class Box(NamedTuple):
+    top: int
+    left: int
+    height: int
+    width: int
 
 
 class Augmentation(NamedTuple):
     """An `Augment` with the numbers that some samples drew, which all their columns share."""
 
     settings: Augment
-    draws: NDArray[np.float64]  # For each sample, in [0, 1): crop's top, crop's left, and flip.
+    draws: NDArray[np.float64]
 
     @property
     def crop(self) -> tuple[int, int] | None:
@@ -27,36 +51,72 @@ class Augmentation(NamedTuple):
     def normalizes(self) -> bool:
         return self.settings.mean is not None or self.settings.std is not None
 
-    @property
-    def flipped(self) -> NDArray[np.bool_]:
-        return self.draws[:, 2] < self.settings.flip
+    def flipped(self, samples: Any) -> Any:
+        return self.draws[samples, _FLIP] < self.settings.flip
+
+    def colors(self, samples: Any) -> NDArray[np.float64]:
+        """Return the factors of brightness, contrast and saturation, and the shift of hue."""
+        low, high = np.transpose(self.settings.color)  # type: ignore[arg-type]
+        factors: NDArray[np.float64] = low + (high - low) * self.draws[samples, _COLOR]
+        return factors
 
     def check(self, shape: tuple[int, ...]) -> None:
-        if self.crop is not None and (shape[1] < self.crop[0] or shape[2] < self.crop[1]):
+        crop = self.crop
+        if crop and not self.settings.scale and (shape[1] < crop[0] or shape[2] < crop[1]):
             raise ArgumentError(
                 f"Augment(crop={self.crop}) is larger than a frame of {shape[1:]}. "
                 "Choose a smaller crop, or resize first with Decode(size=...)."
             )
 
-    def corner(self, sample: int, size: tuple[int, ...]) -> tuple[int, int]:
-        """Return the top and the left of the sample's crop in a picture of (height, width)."""
+    def box(self, sample: int, size: tuple[int, ...]) -> Box:
+        """Return the sample's part of a picture of (height, width)."""
+        draws = self.draws[sample].tolist()
+        down, across = draws[TOP], draws[LEFT]
         height, width = self.crop or size
-        down, across, _ = self.draws[sample].tolist()
-        return int(down * (size[0] - height + 1)), int(across * (size[1] - width + 1))
+        if self.settings.scale:
+            found = _random_size(self.settings, draws[_TRIES], *size)
+            height, width = found or _largest_size(self.settings, *size)
+            if found is None:
+                return Box((size[0] - height) // 2, (size[1] - width) // 2, height, width)
+        return Box(
+            int(down * (size[0] - height + 1)), int(across * (size[1] - width + 1)), height, width
+        )
 
-    def write(self, sample: int, picture: Planes, out: Any, normalize: bool) -> None:
+    def write(self, sample: int, picture: Planes, out: Any, is_raw: bool, is_pad: bool) -> None:
         """Write the sample's view of `picture` into a `[C, H, W]` array or tensor."""
-        top, left = self.corner(sample, picture[0].shape)
-        is_flipped = self.draws.item(sample, 2) < self.settings.flip
-        for channel, plane in enumerate(picture):
-            view: Any = plane[top : top + out.shape[1], left : left + out.shape[2]]
+        top, left, height, width = self.box(sample, picture[0].shape)
+        view: Any = tuple(plane[top : top + height, left : left + width] for plane in picture)
+        if (height, width) != tuple(out.shape[1:]):
+            view = (nearest if is_raw else resized)(view, *out.shape[1:])
+        if self.settings.color and not is_raw and not is_pad:
+            view = jittered(view, *self.colors(sample).tolist())
+        is_flipped = self.flipped(sample)
+        for channel, plane in enumerate(view):
             if is_flipped:
-                view = view[:, ::-1] if isinstance(view, np.ndarray) else view.flip(1)
-            out[channel] = view
-        if normalize:
+                plane = plane[:, ::-1] if isinstance(plane, np.ndarray) else plane.flip(1)
+            out[channel] = plane
+        if self.normalizes and not is_raw:
             for plane, (scale, bias) in zip(out, _lines(self.settings, len(out)), strict=True):
                 plane *= scale
                 plane += bias
+
+
+def _random_size(
+    settings: Any, draws: list[float], height: int, width: int
+) -> tuple[int, int] | None:
+    (least, most), (narrow, wide) = settings.scale, settings.ratio
+    for of_area, of_ratio in zip(draws[::2], draws[1::2], strict=True):
+        area = height * width * (least + (most - least) * of_area)
+        ratio = narrow * (wide / narrow) ** of_ratio
+        size = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        if 0 < size[0] <= height and 0 < size[1] <= width:
+            return size
+    return None
+
+
+def _largest_size(settings: Any, height: int, width: int) -> tuple[int, int]:
+    narrow, wide = settings.ratio
+    return min(height, max(round(width / narrow), 1)), min(width, max(round(height * wide), 1))
 
 
 @functools.lru_cache(64)

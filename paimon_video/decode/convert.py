@@ -8,7 +8,7 @@ import av
 from paimon_video import limits
 from paimon_video.decode.colours import FrameKind, conversion
 from paimon_video.decode.images import EncodedImage
-from paimon_video.decode.planes import Planes, nearest, stored_planes, upright
+from paimon_video.decode.planes import Planes, fitted, nearest, stored_planes, upright
 from paimon_video.decode.yuv import Picture, Yuv, as_planes, can_stay_yuv
 from paimon_video.errors import DecodeError
 from paimon_video.media.codec import Orientation, check_memory
@@ -49,17 +49,20 @@ class Converter:
     def _way_for(self, kind: FrameKind) -> Callable[[av.VideoFrame], Picture]:
         options, orientation = self._options, self._orientation
         stored, step = (kind.height, kind.width), -1 if orientation.transpose else 1
-        size = options.output_size(*stored[::step])
+        size = options.scaled_size(*stored[::step])
         limits.check(size[0] * size[1], limits.PIXELS, "pixels in a resized picture")
         if options.mode == "raw":
-            return lambda frame: nearest(upright(stored_planes(frame), orientation), *size)
+            return lambda frame: fitted(
+                nearest(upright(stored_planes(frame), orientation), *size), options
+            )
         height, width = size[::step]
         convert = conversion(kind, height, width, options.mode)
-        stays_yuv = options.mode == "rgb" and (height, width) == stored and can_stay_yuv(kind)
+        is_as_stored = (height, width) == stored and size == options.output_size(*size)
+        stays_yuv = options.mode == "rgb" and is_as_stored and can_stay_yuv(kind)
 
         def way(frame: av.VideoFrame) -> Picture:
             if stays_yuv and not frame.interlaced_frame:
                 return Yuv(frame, kind, orientation)
-            return upright(convert(frame), orientation)
+            return fitted(upright(convert(frame), orientation), options)
 
         return way

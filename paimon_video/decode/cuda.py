@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
-from paimon_video.decode.planes import Planes
+from paimon_video.decode.planes import Planes, centred
 from paimon_video.errors import BackendError
 from paimon_video.media.codec import CodecSetup, Orientation
 from paimon_video.media.source import ByteSource, SourceFile
@@ -120,10 +120,22 @@ def finish(rgb: torch.Tensor, orientation: Orientation, options: Decode) -> torc
         rgb = rgb.transpose(1, 2)
     if flips := [axis for axis, flip in enumerate(orientation[1:], 1) if flip]:
         rgb = rgb.flip(flips)
-    size = options.output_size(*rgb.shape[1:])
-    if size == rgb.shape[1:] and options.mode == "rgb":
-        return rgb
-    picture = interpolate(rgb[None].float(), size, mode="bilinear", antialias=True)[0]
+    size = options.scaled_size(*rgb.shape[1:])
+    if size != rgb.shape[1:]:
+        rgb = resized(rgb, *size)
     if options.mode == "gray":
-        picture = (picture * picture.new_tensor(_LUMA)[:, None, None]).sum(0, keepdim=True)
-    return picture.round().to(torch.uint8)
+        weights = torch.tensor(_LUMA, device=rgb.device)[:, None, None]
+        rgb = (rgb * weights).sum(0, keepdim=True).round().to(torch.uint8)
+    height, width = options.output_size(*size)
+    if options.fit == "stretch" or (height, width) == size:
+        return rgb
+    out = rgb.new_zeros((len(rgb), height, width))
+    source, target = centred(size, (height, width))
+    out[:, *target] = rgb[:, *source]
+    return out
+
+
+def resized(planes: Any, height: int, width: int) -> torch.Tensor:
+    picture = torch.stack(list(planes))[None].float()
+    picture = interpolate(picture, (height, width), mode="bilinear", antialias=True)
+    return picture[0].round().to(torch.uint8)

@@ -10,7 +10,7 @@ from paimon_video.decode.yuv import Picture
 from paimon_video.errors import DecodeError
 from paimon_video.media.source import ByteSource
 from paimon_video.options import Decode
-from paimon_video.storage.encoded import Encoded
+from paimon_video.storage.encoded import NULL, Encoded
 
 Outcome = Picture | DecodeError
 
@@ -25,6 +25,7 @@ class Request(NamedTuple):
     overlap: int = 0  # The next wants the last frames of this one again, this many.
     uses: Sequence[int] = ()  # For each frame, how many slots of a batch it fills.
     source: ByteSource | None = None  # The caller's own view of the video, which has read ahead.
+    video_id: int = NULL  # In its column. The disk cache asks which other frames the rows show.
 
 
 class Frames(Protocol):

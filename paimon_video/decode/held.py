@@ -59,7 +59,7 @@ class HeldFrames:
         wanted = set(missing)
         frames = sorted(wanted.union(self._frames[self._done : stop]))
         self._done = max(self._done, stop)
-        further = Request(request.video, frames, request.options, follows, source=self._ahead)
+        further = request._replace(frames=frames, follows=follows, overlap=0, source=self._ahead)
         for frame, picture in self._inner.pictures(further):
             # What does not fit, or has failed, is decoded again when it is wanted.
             if uses[bisect_left(self._frames, frame)] > 0 and not isinstance(picture, DecodeError):

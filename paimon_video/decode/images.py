@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from paimon_video import limits
-from paimon_video.decode.planes import Planes, nearest, plane_array
+from paimon_video.decode.planes import Planes, fitted, nearest, plane_array
 from paimon_video.errors import DecodeError, LimitError
 from paimon_video.media.bitstream import Data
 from paimon_video.media.codec import CodecSetup, Extras, Orientation, make_packet, open_decoder
@@ -46,7 +46,7 @@ class EncodedImage:
                     raise UnidentifiedImageError  # Pillow would drop bits of some.
                 limits.check(image.width * image.height, limits.PIXELS, "pixels in a picture")
                 if options.mode != "raw":
-                    return _converted(image, options)
+                    return fitted(_converted(image, options), options)
                 planes = _stored(image, self.data)
         except LimitError:
             raise
@@ -60,7 +60,7 @@ class EncodedImage:
             av.FFmpegError,
         ) as error:
             raise DecodeError(f"the image is damaged ({error})") from error
-        return nearest(tuple(planes), *options.output_size(*planes.shape[1:]))
+        return fitted(nearest(tuple(planes), *options.scaled_size(*planes.shape[1:])), options)
 
 
 class ImageDecoder:
@@ -93,7 +93,7 @@ def _converted(image: Image.Image, options: Decode) -> Planes:
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     image.info.pop("transparency", None)
     image = image.convert("RGB" if options.mode == "rgb" else "L")
-    height, width = options.output_size(image.height, image.width)
+    height, width = options.scaled_size(image.height, image.width)
     limits.check(height * width, limits.PIXELS, "pixels in a resized picture")
     return _channels_first(image.resize((width, height), Image.Resampling.BILINEAR))
 

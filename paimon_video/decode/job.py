@@ -11,6 +11,8 @@ from paimon_video.storage.encoded import Encoded, VideoCells
 
 NO_STRETCH = -1
 
+ColumnId = tuple[int, str]  # The number of its source among a mixture's, and its name there.
+
 
 class Column(NamedTuple):
     """What a worker must know about a decoded column, once for all its jobs."""
@@ -28,7 +30,7 @@ class Job(NamedTuple):
     worker, which runs them in order and keeps its decoder in between.
     """
 
-    column: str
+    column: ColumnId
     videos: Mapping[int, Encoded]  # By id.
     wanted: Int64s  # A row for each slot: video id, stretch, frame, slot.
     target: Target
@@ -58,7 +60,7 @@ class Failure(NamedTuple):
 class Result:
     """What became of the slots of a job."""
 
-    column: str
+    column: ColumnId
     written: dict[PictureType, list[int]] = field(default_factory=dict)  # By type as decoded.
     failures: list[Failure] = field(default_factory=list)
     seconds: dict[int, float] = field(default_factory=dict)  # Each slot's time in its video.
@@ -70,8 +72,8 @@ class Result:
         self.seconds |= other.seconds
 
 
-def by_column(results: Iterable[Result]) -> dict[str, Result]:
-    merged: dict[str, Result] = {}
+def by_column(results: Iterable[Result]) -> dict[ColumnId, Result]:
+    merged: dict[ColumnId, Result] = {}
     for result in results:
         if result.column not in merged:
             merged[result.column] = Result(result.column)

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from paimon_video.errors import DecodeError
 from paimon_video.media.codec import Orientation
-from paimon_video.options import DepthScale
+from paimon_video.options import Decode, DepthScale
 
 # A picture: [C, H, W], or an [H, W] array for each channel. Nothing writes to it, so views do.
 Planes = NDArray[Any] | tuple[NDArray[Any], ...]
@@ -74,3 +74,24 @@ def nearest(planes: Planes, height: int, width: int) -> Planes:
     rows = (2 * np.arange(height) + 1) * old_height // (2 * height)
     columns = (2 * np.arange(width) + 1) * old_width // (2 * width)
     return tuple(plane[rows][:, columns] for plane in planes)
+
+
+def centred(size: tuple[int, ...], room: tuple[int, ...]) -> tuple[list[slice], list[slice]]:
+    """Return which part of a picture of `size` is seen in the middle of `room`, and where."""
+
+    def middles(outer: tuple[int, ...]) -> list[slice]:
+        shared = map(min, size, room)
+        return [slice((n - k) // 2, (n - k) // 2 + k) for n, k in zip(outer, shared, strict=True)]
+
+    return middles(size), middles(room)
+
+
+def fitted(planes: Planes, options: Decode) -> Planes:
+    """Cut or pad a picture of `options.scaled_size` to the size that was asked for."""
+    if options.fit == "stretch" or not isinstance(options.size, tuple):
+        return planes
+    source, target = centred(planes[0].shape, options.size)
+    out = np.zeros((len(planes), *options.size), planes[0].dtype.newbyteorder("="))
+    for channel, plane in enumerate(planes):
+        out[channel][tuple(target)] = plane[tuple(source)]
+    return out

@@ -42,50 +42,66 @@ class Buffer(Protocol):
 
 
 class Target(NamedTuple):
-    """The slots of `samples` windows of `length` frames, with a buffer for each batch."""
+    """The slots of some windows of `length` frames, in batches with a buffer each.
+
+    In a mixture, each dataset's target writes its own rows of the same batches.
+    """
 
     buffers: Sequence[Buffer]
-    samples: int
+    samples: int  # In all its batches.
     batch_size: int
     length: int
     unit: Unit
     augmentation: Augmentation | None
-    normalizes: bool
+    is_raw: bool  # Masks and depth follow the geometry, and keep their values.
+    room: int  # Frames in a window of the batch, which is longer if another dataset's is.
+    places: list[int] | None = None  # Of its windows among `samples`, unless it has all.
 
     def stored_type(self, kind: PictureType) -> PictureType:
         """Return the type that a picture has once it is augmented."""
         shape, dtype = kind
-        if self.augmentation is not None and self.augmentation.crop:
-            self.augmentation.check(shape)
-            shape = (shape[0], *self.augmentation.crop)
-        return shape, "float32" if self.normalizes else dtype
+        if (augmentation := self.augmentation) is None:
+            return kind
+        if augmentation.crop:
+            augmentation.check(shape)
+            shape = (shape[0], *augmentation.crop)
+        return shape, "float32" if augmentation.normalizes and not self.is_raw else dtype
+
+    def locate(self, slot: int) -> tuple[int, int, tuple[int, int]]:
+        """Return a slot's batch, its region in that one's buffer, and its sample and step there."""
+        sample, step = divmod(slot, self.length)
+        batch, row = divmod(self.places[sample] if self.places else sample, self.batch_size)
+        if self.unit == "batch":
+            return batch, 0, (row, step)
+        if self.unit == "window":
+            return batch, row, (0, step)
+        return batch, row * self.length + step, (0, 0)
 
     def tensor(self, slot: int, kind: PictureType) -> Any:
         """Return the unit that holds `slot`."""
-        buffer, region, shape, dtype, _ = self._unit(slot, kind)
-        return buffer.tensor(region, shape, dtype)
+        batch, region, _ = self.locate(slot)
+        shape, dtype, _ = self._unit(batch, kind)
+        return self.buffers[batch].tensor(region, shape, dtype)
 
-    def slots(self, slot: int, kind: PictureType) -> Any:
-        """Return the unit that holds `slot`, to write to, as `[B, T, C, H, W]` in any layout."""
-        buffer, region, shape, dtype, order = self._unit(slot, kind)
-        array = buffer.array(region, shape, dtype)
+    def slots(self, batch: int, region: int, kind: PictureType) -> Any:
+        """Return a unit to write to, as `[B, T, C, H, W]` in any layout."""
+        shape, dtype, order = self._unit(batch, kind)
+        array = self.buffers[batch].array(region, shape, dtype)
         array = array.transpose(order) if isinstance(array, np.ndarray) else array.permute(order)
         return array[(None,) * (5 - len(shape))]
 
-    def _unit(self, slot: int, kind: PictureType) -> tuple[Buffer, int, Shape, str, list[int]]:
-        batch, place = divmod(slot, self.batch_size * self.length)
+    def _unit(self, batch: int, kind: PictureType) -> tuple[Shape, str, list[int]]:
         picture, dtype = self.stored_type(kind)
         layout: str = self.augmentation.settings.layout if self.augmentation else "TCHW"
         if self.unit == "batch":
-            region, axes, layout = 0, "BTCHW", f"B{layout}"
+            axes, layout = "BTCHW", f"B{layout}"
         elif self.unit == "window":
-            region, axes = place // self.length, "TCHW"
+            axes = "TCHW"
         else:
-            region, axes, layout = place, "CHW", layout.replace("T", "")
+            axes, layout = "CHW", layout.replace("T", "")
         count = min(self.batch_size, self.samples - batch * self.batch_size)
-        sizes = dict(zip("BTCHW", (count, self.length, *picture), strict=True))
-        shape = tuple(sizes[axis] for axis in layout)
-        return self.buffers[batch], region, shape, dtype, [layout.index(axis) for axis in axes]
+        sizes = dict(zip("BTCHW", (count, self.room, *picture), strict=True))
+        return tuple(sizes[axis] for axis in layout), dtype, [layout.index(axis) for axis in axes]
 
 
 class Writer:
@@ -93,19 +109,17 @@ class Writer:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        per_batch = target.batch_size * target.length
-        self._per_unit = {"frame": 1, "window": target.length, "batch": per_batch}[target.unit]
-        self._units: dict[tuple[int, PictureType], Any] = {}
+        self._units: dict[tuple[int, int, PictureType], Any] = {}
 
     def slot(self, slot: int, kind: PictureType) -> Any:
         """Return the `[C, H, W]` place of `slot`, for a picture that was decoded as `kind`."""
-        unit, place = divmod(slot, self._per_unit)
-        slots = self._units.get((unit, kind))
+        batch, region, place = self._target.locate(slot)
+        slots = self._units.get((batch, region, kind))
         if slots is None:
-            slots = self._units[unit, kind] = self._target.slots(slot, kind)
-        return slots[divmod(place, self._target.length)]
+            slots = self._units[batch, region, kind] = self._target.slots(batch, region, kind)
+        return slots[place]
 
-    def put(self, picture: Picture, slots: Sequence[int]) -> PictureType:
+    def put(self, picture: Picture, slots: Sequence[int], is_pad: bool = False) -> PictureType:
         target = self._target
         if isinstance(picture, Yuv) and target.augmentation is None and picture.is_direct:
             kind: PictureType = (3, picture.kind.height, picture.kind.width), "uint8"
@@ -117,7 +131,9 @@ class Writer:
         for slot in slots:
             out = self.slot(slot, kind)
             if target.augmentation is not None:
-                target.augmentation.write(slot // target.length, picture, out, target.normalizes)
+                target.augmentation.write(
+                    slot // target.length, picture, out, target.is_raw, is_pad
+                )
             elif isinstance(picture, tuple):
                 for channel, plane in enumerate(picture):
                     out[channel] = plane

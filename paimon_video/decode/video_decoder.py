@@ -111,12 +111,14 @@ class VideoDecoder:
         return FallbackWatch()
 
 
-def damage_in(video: Video, frames: Sequence[int]) -> Iterator[tuple[int, DecodeError]]:
+def damage_in(
+    video: Video, frames: Sequence[int], pool: DecoderPool | None = None
+) -> Iterator[tuple[int, DecodeError]]:
     """Decode the sorted `frames` of a video without converting them, and yield those that fail."""
     failed = _known_failures(video.table, frames)
     yield from failed.items()
     sound = [frame for frame in frames if frame not in failed]
-    for frame, raw in _decode(_with_pyav(video, False), sound, DecoderPool(0), Counts()):
+    for frame, raw in _decode(_with_pyav(video, False), sound, pool or DecoderPool(0), Counts()):
         if isinstance(raw, DecodeError):
             yield frame, raw
 

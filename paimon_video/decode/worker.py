@@ -1,10 +1,10 @@
 """Runs jobs. The same code serves inline, in threads and in a helper process."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from paimon_video.decode.cache.store import FrameCache
 from paimon_video.decode.counts import Counts
 from paimon_video.decode.frames import Frames, Request
 from paimon_video.decode.held import HeldFrames
-from paimon_video.decode.job import NO_STRETCH, Column, Failure, Job, Result
+from paimon_video.decode.job import NO_STRETCH, Column, ColumnId, Failure, Job, Result
 from paimon_video.decode.planes import millimetres
 from paimon_video.decode.pool import DecoderPool
 from paimon_video.decode.target import Writer
@@ -23,7 +23,9 @@ from paimon_video.decode.videos import TABLE_BYTES, Videos
 from paimon_video.decode.yuv import as_planes
 from paimon_video.errors import DecodeError
 from paimon_video.runtime.pool import Task
-from paimon_video.storage.files import Files
+from paimon_video.storage.files import Access, Files
+
+_MOST_FILES = 256
 
 SlotsByFrame = dict[int, list[int]]
 
@@ -42,11 +44,33 @@ class Sources:
         self.cache = None if cache is None else DiskCache(cache, files, built_ns)
         self.videos = Videos(files, self.cache.packet_table if self.cache else None, table_bytes)
 
-    def totals(self) -> Counter[str]:
-        return Counter(read_requests=self.files.requests, bytes_read=self.files.bytes_read)
+
+class SourceSetup(NamedTuple):
+    """All that another process needs to open one source. It holds the storage's credentials."""
+
+    access: Access
+    cache: FrameCache | None
+    built_ns: int
 
 
-class Holdings(dict[tuple[str, int, int], HeldFrames]):
+def open_sources(setups: Sequence[SourceSetup], table_bytes: int) -> list[Sources]:
+    """The sources share out the bytes for packet tables, and a process's descriptors."""
+    count, found = len(setups), []
+    for access, cache, built_ns in setups:
+        most = (
+            access.max_open_files
+            if count == 1
+            else min(access.max_open_files, _MOST_FILES // count + 1)
+        )
+        found.append(
+            Sources(
+                Files(access._replace(max_open_files=most)), cache, built_ns, table_bytes // count
+            )
+        )
+    return found
+
+
+class Holdings(dict[tuple[ColumnId, int, int], HeldFrames]):
     """The frames that one pass holds, by column, video id and stretch."""
 
     def close(self) -> None:
@@ -58,27 +82,36 @@ class Worker:
     """Turns jobs into tasks, which any number of threads may run.
 
     Args:
-        memory: bytes for its decoders and held frames.
+        memory: bytes for the decoders and held frames of all its sources.
     """
 
-    def __init__(self, sources: Sources, columns: Mapping[str, Column], memory: int) -> None:
-        self._sources, self._columns, self._counts = sources, columns, Counts()
+    def __init__(
+        self, sources: Sequence[Sources], columns: Mapping[ColumnId, Column], memory: int
+    ) -> None:
+        self.sources, self._columns, self._counts = sources, columns, Counts()
         self.pool = DecoderPool(memory)
-        self.decoder = VideoDecoder(sources.videos, self.pool, self._counts)
-        self._frames: dict[str, Frames] = dict.fromkeys(columns, self.decoder)
-        for name, column in columns.items():
-            if sources.cache is not None and column.cells is not None:
-                cached = sources.cache.column(name, column.cells, column.options)
-                self._frames[name] = CachedFrames(
-                    self.decoder, cached, sources.videos, self._counts
-                )
+        self.decoders = [VideoDecoder(own.videos, self.pool, self._counts) for own in sources]
+        self._frames: dict[ColumnId, Frames] = {}
+        for (part, name), column in columns.items():
+            own, frames = sources[part], cast(Frames, self.decoders[part])
+            if own.cache is not None and column.cells is not None:
+                cached = own.cache.column(name, column.cells, column.options)
+                frames = CachedFrames(frames, cached, own.videos, self._counts)
+            self._frames[part, name] = frames
 
     def totals(self) -> Counter[str]:
-        return self._counts.totals()
+        """Return its own work, and all that was read from its sources' storage."""
+        requests = sum(own.files.requests for own in self.sources)
+        size = sum(own.files.bytes_read for own in self.sources)
+        return self._counts.totals() + Counter(read_requests=requests, bytes_read=size)
 
     def fit_in(self, memory: int) -> None:
         """Keep decoders and held frames to what the packet tables leave of `memory`."""
-        self.pool.resize(max(memory - self._sources.videos.table_bytes, memory // 2))
+        tables = sum(own.videos.table_bytes for own in self.sources)
+        self.pool.resize(max(memory - tables, memory // 2))
+
+    def _videos(self, job: Job) -> Videos:
+        return self.sources[job.column[0]].videos
 
     def tasks(self, job: Job, holdings: Holdings, threads: int = 1) -> Iterator[Task]:
         """Yield a task for each video, or several if it has more than a thread's share.
@@ -106,13 +139,13 @@ class Worker:
             return
         changes = np.flatnonzero((rows[1:, :2] != rows[:-1, :2]).any(axis=1)) + 1
         for own in np.split(rows, changes):
-            inner, videos = self._frames[job.column], self._sources.videos
+            inner, videos = self._frames[job.column], self._videos(job)
             held = HeldFrames(inner, own[:, 2], own[:, 3], videos, self.pool)
             holdings[job.column, own.item(0, 0), own.item(0, 1)] = held
 
     def _split(self, job: Job, video: int, frames: list[int], most: int) -> list[list[int]]:
         """Cut `frames` into parts of about `most`, only where that decodes nothing twice."""
-        opened = self._sources.videos.if_open(job.videos[video]) if len(frames) > most else None
+        opened = self._videos(job).if_open(job.videos[video]) if len(frames) > most else None
         if opened is None or frames[0] < 0 or frames[-1] >= len(opened.table):
             return [frames]
         parts: list[list[int]] = [[]]
@@ -136,7 +169,9 @@ class Worker:
         held = holdings.get((job.column, video, stretch))
         follows = False if stretch in job.ending else job.follows
         uses = [len(slots[frame]) for frame in frames] if held else ()
-        request = Request(job.videos[video], frames, column.options, follows, job.overlap, uses)
+        request = Request(
+            job.videos[video], frames, column.options, follows, job.overlap, uses, video_id=video
+        )
         left, written = set(frames), []
         try:
             for frame, picture in (held or self._frames[job.column]).pictures(request):
@@ -151,7 +186,7 @@ class Worker:
                 left.remove(frame)
             if job.wants_seconds and written and not column.holds_images:
                 left = set(written)
-                times = self._sources.videos.open(request.video).table.seconds(np.array(written))
+                times = self._videos(job).open(request.video).table.seconds(np.array(written))
                 for frame, time in zip(written, times.tolist(), strict=True):
                     result.seconds.update(dict.fromkeys(slots[frame], time))
         except CancelledError:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from paimon_video.datasets.base import source_of
 from paimon_video.datasets.loader import WindowLoader
-from paimon_video.datasets.windows import ContiguousWindowDataset, source_of
+from paimon_video.datasets.windows import ContiguousWindowDataset
 from paimon_video.decode.cache.store import FrameCache
 from paimon_video.inspection.info import in_units
 from paimon_video.inspection.target import Target

@@ -14,7 +14,7 @@ from paimon_video.inspection.verify import in_keys
 from paimon_video.loading.reader import RowReader
 from paimon_video.media.packets import PacketTable
 from paimon_video.runtime.parallel import in_threads
-from paimon_video.storage.encoded import NULL, ImageRun
+from paimon_video.storage.encoded import NULL, ImageRun, Ranges
 from paimon_video.storage.errors import storage_errors
 from paimon_video.table.snapshot import snapshot_of
 from paimon_video.table.tags import tagged
@@ -66,7 +66,8 @@ def table_info(target: Target) -> dict[str, Any]:
     report["has_gaps"] = len(sequences.keys) > report["episodes"]
     unreadable = [why for _, why in reader.index.left_out if why]
     report["is_faulty"] = bool(
-        unreadable or any(p.kind == "duplicate" for p in in_keys(reader.index))
+        unreadable
+        or (report["has_gaps"] and any(p.kind == "duplicate" for p in in_keys(reader.index)))
     )
     if report["is_faulty"]:
         report["advice"] = [
@@ -92,10 +93,12 @@ def _camera(reader: RowReader, column: str) -> dict[str, Any]:
             return reader.open_video(column, number).table
         return None
 
+    is_packed = isinstance(sources, Ranges) and sources.lengths.min(initial=0) >= 0
+    total = int(Ranges.of(sources).lengths.sum()) if is_packed else sum(map(size, sources))
     sampled = [] if is_images else evenly(np.arange(len(sources)), _VIDEOS_SAMPLED).tolist()
     tables = [table for table in in_threads(table_of, sampled) if table is not None]
     camera: dict[str, Any] = {"videos": 0 if is_images else len(sources), "sampled": len(sampled)}
-    camera |= {"unreadable": len(sampled) - len(tables), "bytes": sum(map(size, sources))}
+    camera |= {"unreadable": len(sampled) - len(tables), "bytes": total}
     camera |= dict.fromkeys(("codec", "height", "width", "fps", "gop", "waste", "clip_waste"))
     if is_images:
         with contextlib.suppress(PaimonVideoError):

@@ -49,7 +49,7 @@ def preview(
     plotted = plotted or [name for name in numeric if name not in keys][:_MOST_PLOTS]
     checks.known_columns(plotted, numeric, "--plot", "the numeric columns")
     if target.group_key in query.columns:  # So that the other episodes' cells are not scanned.
-        known = PinnedScan(query, [target.group_key]).to_table()[0].unique().drop_null().sort()
+        known = PinnedScan(query, [target.group_key]).distinct()
         target = target.narrowed([_chosen(target, known.to_pylist(), episode)], keep=True)
     tasks = ["task_index"] * (is_lerobot_table(query.table) and "task_index" not in plotted)
     reader = target.open(*plotted, *tasks, size=height)

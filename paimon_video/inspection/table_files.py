@@ -4,14 +4,18 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from paimon_video.errors import PaimonVideoError
+from pypaimon.read.reader.format_blob_reader import FormatBlobReader
+
+from paimon_video.errors import PaimonVideoError, StorageError
 from paimon_video.inspection.target import Target
 from paimon_video.lerobot import metadata
 from paimon_video.runtime.parallel import in_threads
+from paimon_video.storage.errors import storage_errors
 from paimon_video.table.index import FrameIndex
+from paimon_video.table.packs import PackedColumn
 from paimon_video.table.query import Query
 from paimon_video.table.selection import GROUP_KEY
-from paimon_video.table.snapshot import PinnedScan
+from paimon_video.table.snapshot import ROW_ID, PinnedScan, is_media_file
 
 
 class Problem(NamedTuple):
@@ -21,14 +25,15 @@ class Problem(NamedTuple):
     detail: str
 
 
-def _is_media(file: Any) -> bool:
-    return str(file.file_name).endswith((".video", ".blob"))
-
-
 def _read_error(query: Query, columns: list[str]) -> str | None:
     try:
-        for _ in PinnedScan(query, columns).batches():
+        scan = PinnedScan(query, columns)
+        packs = {name: scan.packs(name) for name in columns}
+        for _ in scan.batches([name for name in columns if packs[name] is None] or [ROW_ID]):
             pass
+        with scan.explained():
+            for name, files in packs.items():
+                PackedColumn(scan.table.file_io, files or (), f"The column {name!r}")
     except PaimonVideoError as error:
         return str(error)
     return None
@@ -47,24 +52,43 @@ def bad_files(target: Target) -> Iterator[Problem]:
         return cut if size < file.file_size else None
 
     faults = list(zip(files, in_threads(by_size, files, 16), strict=True))
-    if key not in query.columns or any(fault and not _is_media(file) for file, fault in faults):
+    if key not in query.columns or any(fault and not is_media_file(file) for file, fault in faults):
         yield from (Problem(None, None, *fault) for _, fault in faults if fault)
         return
     if (error := _read_error(query, query.columns)) is None:
         return
-    media = [(file, fault) for file, fault in faults if _is_media(file)]
+    media = [(file, fault) for file, fault in faults if is_media_file(file)]
     owned = {name for file, _ in media for name in file.write_cols}
     if not media or (error := _read_error(query, [n for n in query.columns if n not in owned])):
         yield Problem(None, None, "damaged file", str(error))
         return
-    rows = PinnedScan(query, [key, "_ROW_ID"]).to_table()
     for file, fault in media:
-        steps, column = rows["_ROW_ID"].to_numpy() - file.first_row_id, file.write_cols[0]
-        episodes = rows[key].filter((steps >= 0) & (steps < file.row_count)).unique().to_pylist()
-        middle = episodes[len(episodes) // 2 :][:1]  # The least likely to be in another file too.
-        if not fault and middle and _read_error(target.narrowed(middle, keep=True).query, [column]):
+        column = file.write_cols[0]
+        if not fault and not _is_readable(query, file):
             fault = "damaged file", f"{file.file_path} cannot be read"
-        yield from (Problem(episode, column, *fault) for episode in episodes if fault)
+        if fault:
+            yield from (Problem(each, column, *fault) for each in _episodes_in(query, key, file))
+
+
+def _is_readable(query: Query, file: Any) -> bool:
+    """Whether the list of contents at the end of a `.video` or `.blob` file parses."""
+    table, columns = query.table, file.write_cols
+    try:
+        with storage_errors("Cannot read"):
+            place = table.file_io, file.physical_path()
+            FormatBlobReader(*place, columns, table.fields, None, True).close()
+    except StorageError:
+        return False
+    return True
+
+
+def _episodes_in(query: Query, key: str, file: Any) -> list[Any]:
+    found: dict[Any, None] = {}
+    for batch in PinnedScan(query, [key, ROW_ID]).batches():
+        steps = batch.column(ROW_ID).to_numpy() - file.first_row_id
+        own = batch.column(key).filter((steps >= 0) & (steps < file.row_count))
+        found |= dict.fromkeys(own.unique().to_pylist())
+    return list(found)
 
 
 def bad_companions(query: Query) -> Iterator[Problem]:

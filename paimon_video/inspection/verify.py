@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paimon_video.arrays import Int64s
+from paimon_video.arrays import Int64s, concatenated_ranges
 from paimon_video.errors import (
     DecodeError,
     EmptyError,
@@ -64,7 +64,7 @@ def _filter(target: Target, episodes: list[Any]) -> str | None:
     text = f"{target.group_key} NOT IN ({', '.join(map(literal, episodes))})"
     try:
         rest = Query.of(Query(target.query.table).scan().where(text))
-        left = PinnedScan(rest, [target.group_key]).to_table()[0].unique().to_pylist()
+        left = PinnedScan(rest, [target.group_key]).distinct().to_pylist()
     except Exception:
         return None
     return None if set(left).intersection(episodes) else text
@@ -79,22 +79,29 @@ def _in_rows(reader: RowReader, deep: bool, progress: bool) -> Iterator[Problem]
     index = reader.index
     yield from _left_out(index.left_out, index.selection.expand)
     yield from in_keys(index)
-    shown: list[tuple[str, int, Int64s, Int64s]] = []
     for column in reader.decodes:
-        videos, frames = index.locate(column, np.arange(index.sequences.row_count))
-        order = np.argsort(videos, kind="stable")
-        for positions in np.split(order, np.flatnonzero(np.diff(videos[order])) + 1):
-            shown.append((column, videos.item(positions[0]), positions, frames[positions]))
+        yield from _in_column(reader, column, deep, progress)
 
-    def check(item: tuple[str, int, Int64s, Int64s]) -> list[Problem]:
-        column, video, positions, frames = item
+
+def _in_column(reader: RowReader, column: str, deep: bool, progress: bool) -> Iterator[Problem]:
+    """Only the rows of the videos being checked are spelled out."""
+    starts, lengths, videos, first_frames = reader.index.runs(column)
+    order = np.argsort(videos, kind="stable")
+    bounds = np.r_[0, np.flatnonzero(np.diff(videos[order])) + 1, len(order)]
+
+    def check(number: int) -> list[Problem]:
+        own = order[bounds[number] : bounds[number + 1]]
+        positions = concatenated_ranges(starts[own], starts[own] + lengths[own])
+        frames = concatenated_ranges(first_frames[own], first_frames[own] + lengths[own])
         return [
             problem
-            for kind, is_hit, detail in _faults(reader, column, video, frames, deep)
-            for problem in _by_episode(index, column, kind, positions[is_hit], detail)
+            for kind, is_hit, detail in _faults(reader, column, videos.item(own[0]), frames, deep)
+            if is_hit.any()
+            for problem in _by_episode(reader.index, column, kind, positions[is_hit], detail)
         ]
 
-    yield from itertools.chain(*in_threads(check, shown, label=progress and "Checking"))
+    found = in_threads(check, range(len(bounds) - 1), label=progress and f"Checking {column}")
+    yield from itertools.chain.from_iterable(found)
 
 
 def in_keys(index: FrameIndex) -> Iterator[Problem]:

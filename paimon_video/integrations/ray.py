@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from paimon_video import checks
-from paimon_video.datasets.windows import ContiguousWindowDataset, source_of
+from paimon_video.datasets.base import SampleDataset, source_of
 from paimon_video.errors import ArgumentTypeError
 from paimon_video.loading.device import bytes_in
 from paimon_video.loading.read import read_samples
@@ -24,7 +24,7 @@ _ROWS_AT_ONCE = 1 << 20
 
 
 def read_windows(
-    dataset: ContiguousWindowDataset, *, windows_per_task: int = 1024, seed: int = 0, epoch: int = 0
+    dataset: SampleDataset, *, windows_per_task: int = 1024, seed: int = 0, epoch: int = 0
 ) -> Any:
     """Return a `ray.data.Dataset` with a row for each window, and `[T, ...]` arrays in it.
 
@@ -50,7 +50,7 @@ def _task_starts(source: SampleSource, most: int) -> list[int]:
     for column in source.reader.decodes.keys() - index.images:
         for first in range(0, len(windows), step):
             numbers = np.arange(max(first - 1, 0), min(first + step, len(windows)))
-            videos, _ = index.locate(column, windows.rows(numbers, 0, 0).anchors)
+            videos, _ = index.locate(column, windows.anchors(numbers))
             shown = videos >= 0
             changes.update(numbers[shown][1:][np.diff(videos[shown]) != 0].tolist())
     bounds = [*sorted(changes), len(windows)]

@@ -21,9 +21,10 @@ from paimon_video.lerobot.meta import (
     with_totals,
 )
 from paimon_video.lerobot.remux import remux
+from paimon_video.loading.figures import Numbers, Stats, describe
 from paimon_video.loading.read import read_rows
 from paimon_video.loading.reader import RowReader
-from paimon_video.loading.statistics import PixelCounts, Stats, count_pixels, describe
+from paimon_video.loading.statistics import PixelCounts, count_pixels
 from paimon_video.storage.encoded import NULL
 
 _DATA_FILE_BYTES = V3_LAYOUT["data_files_size_in_mb"] << 20
@@ -58,14 +59,16 @@ class DatasetWriter:
         self._labels: dict[str, dict[str, int]] = {"task": {}}
         for kind, texts in base.labels.items() if base else ():
             if (name := f"{kind}_index") in self._features:
-                used = set(self._index.take(name, np.arange(self._frames)).unique().to_pylist())
+                episodes = map(self._positions, range(len(self._index.sequences.starts)))
+                parts = (self._index.take(name, positions).unique() for positions in episodes)
+                used = {number for part in parts for number in part.to_pylist()}
                 kept = [text for n, text in texts.items() if keep_all_tasks or n in used]
                 self._labels[kind] = {text: number for number, text in enumerate(kept)}
         self._notes = _own_columns(base)
         self._episodes: list[dict[str, Any]] = []
         self._held: list[pa.Table] = []
         self._data_files = 0
-        self._numbers: defaultdict[str, list[Any]] = defaultdict(list)
+        self._numbers: defaultdict[str, Numbers] = defaultdict(Numbers)
         self._pixels: defaultdict[str, PixelCounts] = defaultdict(PixelCounts)
         self._videos = {name: self._copy(name) for name in feature.of_kind(self._features, "video")}
 
@@ -92,7 +95,7 @@ class DatasetWriter:
                     values, feature.array_type(values.dtype.name, shape)
                 )
                 stats[name] = describe(values)
-                self._numbers[name].append(values)
+                self._numbers[name].add(values)
             elif described["dtype"] != "video":
                 columns[name] = self._other_column(name, described["dtype"], positions)
         row = {
@@ -219,7 +222,7 @@ class DatasetWriter:
     def finish(self) -> None:
         if self._held:
             self._write_data()
-        stats = {name: describe(np.concatenate(parts)) for name, parts in self._numbers.items()}
+        stats = {name: numbers.describe() for name, numbers in self._numbers.items()}
         stats |= {
             n: self._in_stored_unit(n, pixels.describe()) for n, pixels in self._pixels.items()
         }

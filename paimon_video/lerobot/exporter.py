@@ -115,7 +115,7 @@ def _check_whole(index: FrameIndex, base: Meta | None) -> bool:
         whole = dict(zip(listed["episode_index"], listed["length"], strict=True))
     else:
         everything = replace(query, predicate=None, limit=None)
-        whole = Counter(PinnedScan(everything, [GROUP_KEY]).to_table()[0].to_pylist())
+        whole = PinnedScan(everything, [GROUP_KEY]).counts()
     keys, selected = sequences.keys.to_pylist(), Counter[object]()
     for key, length in zip(keys, sequences.lengths.tolist(), strict=True):
         selected[key] += length

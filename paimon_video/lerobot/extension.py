@@ -3,23 +3,50 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from paimon_video.arrays import Int64s
 from paimon_video.errors import DataError
 from paimon_video.lerobot import features as feature
 from paimon_video.lerobot.layout import Dataset
 from paimon_video.lerobot.meta import Figures, Meta, as_lists, merge, stats_columns, with_totals
-from paimon_video.loading.statistics import describe
+from paimon_video.loading.figures import Numbers, describe
 from paimon_video.table.values import to_numpy
 
 _WIDEST_EXACT = 1024  # Values a row. Wider features, such as point clouds, are not held whole.
 
 logger = logging.getLogger("paimon_video")
+
+
+class Numbering(NamedTuple):
+    """Gives an episode's rows their numbers in the table."""
+
+    labels: dict[str, dict[int, int]]  # For tasks and subtasks: the table's number of each.
+
+    def __call__(
+        self, rows: pa.Table, episode: int, first: int
+    ) -> tuple[pa.Table, dict[str, Int64s]]:
+        """Return the rows, and the columns that have changed."""
+        count = len(rows)
+        numbers = {
+            "episode_index": np.full(count, episode),
+            "index": np.arange(first, first + count),
+        }
+        for kind, new in self.labels.items():
+            old, places = np.unique(rows[f"{kind}_index"].to_numpy(), return_inverse=True)
+            numbers[f"{kind}_index"] = np.array([new[number] for number in old.tolist()])[places]
+        changed = {n: v for n, v in numbers.items() if not np.array_equal(v, rows[n].to_numpy())}
+        for name, values in changed.items():
+            field = rows.schema.field(name)
+            rows = rows.set_column(
+                rows.column_names.index(name), field, pa.array(values, field.type)
+            )
+        return rows, changed
 
 
 class Extension:
@@ -36,7 +63,7 @@ class Extension:
         self.next_index = _after(base, "dataset_to_index", 0)
         self._is_as_given = base is None  # Whether every number stays what it was.
         self._labels: dict[str, dict[int, str]] = {}
-        self._label_numbers: dict[str, dict[int, int]] = {}
+        self.numbering = Numbering({})
         for kind, texts in dataset.meta.labels.items():
             merged = self._labels[kind] = dict(base.labels.get(kind, {})) if base else {}
             numbers = {text: number for number, text in merged.items()}
@@ -44,30 +71,21 @@ class Extension:
                 if text not in numbers:
                     numbers[text] = len(merged)
                     merged[len(merged)] = text
-            self._label_numbers[kind] = {old: numbers[text] for old, text in texts.items()}
+            self.numbering.labels[kind] = {old: numbers[text] for old, text in texts.items()}
         features = dataset.meta.info["features"]
         self._exact = [
             name
             for name in feature.numeric(features)
             if math.prod(features[name]["shape"]) <= _WIDEST_EXACT
         ]
-        self._numbers: defaultdict[str, list[Any]] = defaultdict(list)
+        self._numbers: defaultdict[str, Numbers] = defaultdict(Numbers)
         self._changes: list[dict[str, Any]] = []  # To each episode's row of metadata.
 
     def renumbered(self, rows: pa.Table) -> pa.Table:
         count, first = len(rows), self.next_index
-        numbers = {
-            "episode_index": np.full(count, self.next_episode),
-            "index": np.arange(first, first + count),
-        }
-        for kind, new in self._label_numbers.items():
-            numbers[f"{kind}_index"] = np.array([new[n] for n in rows[f"{kind}_index"].to_pylist()])
-        changed = {n: v for n, v in numbers.items() if not np.array_equal(v, rows[n].to_numpy())}
+        rows, changed = self.numbering(rows, self.next_episode, first)
         self._is_as_given &= not changed
-        for name, values in changed.items():
-            field = rows.schema.field(name)
-            rows = rows.set_column(rows.column_names.index(name), field, [values])
-        tasks = dict.fromkeys(numbers["task_index"].tolist())
+        tasks = rows["task_index"].unique().to_pylist()
         self._changes.append(
             {
                 "episode_index": self.next_episode,
@@ -78,11 +96,11 @@ class Extension:
             }
         )
         for name in self._exact:
-            self._numbers[name].append(to_numpy(rows[name].combine_chunks()))
+            self._numbers[name].add(to_numpy(rows[name].combine_chunks()))  # type: ignore[arg-type]
         self.next_episode, self.next_index = self.next_episode + 1, first + count
         return rows
 
-    def meta(self, read_column: Callable[[str], list[Any]]) -> Meta:
+    def meta(self, read_column: Callable[[str], Iterable[Any]]) -> Meta:
         """`read_column` gives the values that the table holds, in parts."""
         base, own = self._base, self._dataset.meta
         totals = self.next_episode, self.next_index, len(self._labels["task"])
@@ -92,8 +110,9 @@ class Extension:
         stats = dict(own.stats) if base is None else self._merged_stats(base)
         if not (self._is_as_given and self._dataset.has_own_stats):
             for name in self._exact:
-                values = np.concatenate([*read_column(name), *self._numbers[name]])
-                stats[name] = as_lists(describe(values))
+                for values in read_column(name):
+                    self._numbers[name].add(values)
+                stats[name] = as_lists(self._numbers.pop(name).describe())
         return Meta(info, stats, self._episodes(), self._labels)
 
     def _merged_stats(self, base: Meta) -> dict[str, Figures]:

@@ -46,12 +46,16 @@ def is_remote(root: str) -> bool:
 
 
 def _from_hub(repo_id: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download, utils
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        LocalEntryNotFoundError,
+        RevisionNotFoundError,
+    )
 
     try:
         # LeRobot reads the tag of its format, and `main` may have moved on since.
         for tag in _FORMAT_TAGS if revision is None else ():
-            with contextlib.suppress(utils.RevisionNotFoundError, utils.LocalEntryNotFoundError):
+            with contextlib.suppress(RevisionNotFoundError, LocalEntryNotFoundError):
                 return Path(snapshot_download(repo_id, repo_type="dataset", revision=tag))
         return Path(snapshot_download(repo_id, repo_type="dataset", revision=revision))
     except Exception as error:

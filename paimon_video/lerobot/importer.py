@@ -1,6 +1,8 @@
 """Import a LeRobot dataset: check all of it, then write the frames and their metadata."""
 
+import itertools
 import logging
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,9 +13,9 @@ from pypaimon.multimodal.table import MultimodalTable
 from paimon_video.errors import ArgumentError, DataError, PaimonVideoError, settle
 from paimon_video.lerobot import companions, metadata, receipts
 from paimon_video.lerobot import features as feature
-from paimon_video.lerobot.extension import Extension
+from paimon_video.lerobot.extension import Extension, Numbering
 from paimon_video.lerobot.fetch import local_copy
-from paimon_video.lerobot.layout import Dataset, read_dataset
+from paimon_video.lerobot.layout import Dataset, SourceEpisode, read_dataset
 from paimon_video.lerobot.meta import Meta
 from paimon_video.lerobot.rows import RowReader, image_problems
 from paimon_video.lerobot.videos import Placed, place_videos
@@ -23,9 +25,12 @@ from paimon_video.table.location import Location, Options, find_table, resolve
 from paimon_video.table.query import Query
 from paimon_video.table.snapshot import PinnedScan, snapshot_of
 from paimon_video.table.values import to_numpy
-from paimon_video.writing.commit import Part, commit_staged, latest_snapshot, lost_race, stage
+from paimon_video.writing.commit import Properties, commit_staged, latest_snapshot, lost_race
 from paimon_video.writing.destination import create_table
-from paimon_video.writing.writer import next_episode
+from paimon_video.writing.packs import Run
+from paimon_video.writing.spread import Spread, video_shares
+from paimon_video.writing.staging import Part, stage
+from paimon_video.writing.writer import next_episode, next_episode_note
 
 logger = logging.getLogger("paimon_video")
 
@@ -48,6 +53,7 @@ def import_lerobot(
     allow_extra_frames: bool = False,
     skip_bad: bool = False,
     progress: bool = True,
+    ray: bool = False,
 ) -> MultimodalTable:
     """Add a v2.0, v2.1 or v3.0 dataset to the table at `location`, which is created if need be.
 
@@ -61,8 +67,11 @@ def import_lerobot(
         deep: decode every frame, rather than those whose bytes look wrong.
         allow_extra_frames: accept an episode with more video frames than rows.
         skip_bad: leave bad episodes out, with a warning for each.
+        ray: check and copy the videos on the Ray cluster, whose workers must see the dataset's
+            folder and the table.
     """
     catalog, name = resolve(location, options)
+    spread = Spread(ray, progress)
     if "$" in name:
         raise ArgumentError(f"A LeRobot dataset cannot be imported into the branch {name}.")
     with local_copy(root, revision, source_options or options) as folder:
@@ -70,7 +79,7 @@ def import_lerobot(
         table = find_table(catalog, name)
         if table is not None:
             _check_fit(table, dataset)
-        checked = _check(dataset, deep, allow_extra_frames, skip_bad, progress)
+        checked = _check(dataset, deep, allow_extra_frames, skip_bad, spread)
         is_new = table is None
         if table is None:
             features, settings = (
@@ -80,7 +89,7 @@ def import_lerobot(
             videos = feature.of_kind(features, "video")
             table = create_table(catalog, name, feature.schema_of(features), videos, settings)
         try:
-            _write(table, checked, progress)
+            _write(table, checked, spread)
         except BaseException:
             companions.clean_up(table, is_new)
             raise
@@ -113,17 +122,17 @@ def _check_fit(table: MultimodalTable, dataset: Dataset) -> None:
 
 
 def _check(
-    dataset: Dataset, deep: bool, allow_extra_frames: bool, skip_bad: bool, progress: bool
+    dataset: Dataset, deep: bool, allow_extra_frames: bool, skip_bad: bool, spread: Spread
 ) -> _Checked:
     info = dataset.meta.info
-    placed = place_videos(
-        dataset, deep=deep, allow_extra_frames=allow_extra_frames, progress=progress
-    )
+    placed = place_videos(dataset, deep=deep, allow_extra_frames=allow_extra_frames, spread=spread)
     checked = _Checked(dataset, RowReader(dataset), [], [])
     digest = receipts.Digest(dataset.meta.labels)
     problems: list[tuple[str, PaimonVideoError]] = []
     good: list[int] = []
-    for place, episode in enumerate(with_progress(dataset.episodes, progress and "Checking")):
+    for place, episode in enumerate(
+        with_progress(dataset.episodes, spread.progress and "Checking")
+    ):
         where, videos, earlier = f"episode {episode.number}", {}, len(problems)
         for camera in sorted(episode.videos):
             if isinstance(outcome := placed[episode.number, camera], Placed):
@@ -156,7 +165,7 @@ def _check(
     return checked._replace(dataset=kept)
 
 
-def _write(table: MultimodalTable, checked: _Checked, progress: bool) -> None:
+def _write(table: MultimodalTable, checked: _Checked, spread: Spread) -> None:
     dataset, query, doing = checked.dataset, Query.of(table), f"Cannot import into {table.name}"
     with storage_errors(doing):
         snapshot = snapshot_of(query.table)
@@ -185,31 +194,70 @@ def _write(table: MultimodalTable, checked: _Checked, progress: bool) -> None:
         )
     new = list(zip(dataset.episodes, checked.videos, strict=True))[skipped:]
 
+    writer = _Writer(query.table, query.schema, checked.reader, extension.numbering)
+    firsts = [extension.next_index, *(episode.length for episode, _ in new)]
+    numbered = zip(itertools.count(extension.next_episode), itertools.accumulate(firsts), new)
+    work = [_Work(episode, videos, number, first) for number, first, (episode, videos) in numbered]
+
     def parts() -> Iterator[Part]:
-        for episode, videos in with_progress(new, progress and "Writing"):
-            rows = extension.renumbered(checked.reader.rows(episode))
-            yield Part(_with_videos(rows, videos, query.schema), [v.file for v in videos.values()])
+        for each in with_progress(work, spread.progress and "Writing"):
+            rows = extension.renumbered(checked.reader.rows(each.episode))
+            yield _part(rows, each.videos, query.schema)
 
-    def column(name: str) -> list[Any]:
-        batches = PinnedScan(query, [name]).batches() if base else ()
-        return [to_numpy(batch.column(0)) for batch in batches]
+    def column(name: str) -> Iterator[Any]:
+        for batch in PinnedScan(query, [name]).batches() if base else ():
+            yield to_numpy(batch.column(0))
 
-    def write_companions() -> None:
+    def write_companions() -> Properties:
         if metadata.rows_of(snapshot_of(query.table)) != rows_before:
             raise lost_race(table)
         rows = rows_before + sum(episode.length for episode, _ in new)
         entry = receipts.entry(checked.receipts[-1], rows) | {"first": checked.receipts[0].start}
         companions.write_meta(table, extension.meta(column), rows, [*entries, entry])
+        return next_episode_note(latest_snapshot(table), extension.next_episode)
 
-    commit_staged(table, stage(query.table, parts()), write_companions)
+    if spread.on_ray:
+        deque(parts(), 0)  # The metadata needs every row, but no video.
+        runs = video_shares([[video.file for video in each.videos.values()] for each in work])
+        staged = spread(writer.write, [work[run.start : run.stop] for run in runs], "Writing")
+    else:
+        staged = [stage(query.table, parts())]
+    commit_staged(table, [message for each in staged for message in each], write_companions)
 
 
-def _with_videos(rows: pa.Table, videos: dict[str, Placed], schema: pa.Schema) -> pa.Table:
-    columns = dict(zip(rows.column_names, rows.columns, strict=True))
-    for camera, (file, first, *_) in videos.items():
-        columns[camera] = pa.array(file.cells(range(first, first + len(rows))))
-    arrays = [columns.get(field.name, pa.nulls(len(rows))).cast(field.type) for field in schema]
-    return pa.Table.from_arrays(arrays, schema=schema).combine_chunks()
+class _Work(NamedTuple):
+    episode: SourceEpisode
+    videos: dict[str, Placed]
+    number: int
+    first_index: int
+
+
+class _Writer(NamedTuple):
+    """What a Ray worker needs to write some episodes."""
+
+    table: Any
+    schema: pa.Schema
+    reader: RowReader
+    numbering: Numbering
+
+    def write(self, work: list[_Work]) -> list[Any]:
+        def part(each: _Work) -> Part:
+            rows, _ = self.numbering(self.reader.rows(each.episode), each.number, each.first_index)
+            return _part(rows, each.videos, self.schema)
+
+        return stage(self.table, map(part, work))
+
+
+def _part(rows: pa.Table, videos: dict[str, Placed], schema: pa.Schema) -> Part:
+    plain = pa.schema(field for field in schema if field.name not in videos)
+    if rows.schema != plain:
+        given, count = rows.column_names, len(rows)
+        arrays = [
+            rows[f.name].cast(f.type) if f.name in given else pa.nulls(count, f.type) for f in plain
+        ]
+        rows = pa.Table.from_arrays(arrays, schema=plain)
+    runs = {name: [Run(video.file, video.first_frame, len(rows))] for name, video in videos.items()}
+    return Part(rows, runs)
 
 
 def _receipt_of(query: Query, meta: Meta) -> receipts.Receipt:

@@ -43,8 +43,7 @@ class Digest:
                 for image in column:
                     self._media.update(image.as_py())
             elif name in self._labels:
-                texts = [self._labels[name].get(number) for number in column.to_pylist()]
-                self._values.update(json.dumps(texts).encode())
+                self._values.update(_as_json(self._labels[name], column).encode())
             elif is_numeric(column.type) and (numbers := to_numpy(column)) is not None:
                 self._values.update(numbers.tobytes())
             else:
@@ -52,6 +51,13 @@ class Digest:
         for video in videos:
             self._media.update(video)
         return Receipt(self._episodes, self._values.hexdigest(), self._media.hexdigest())
+
+
+def _as_json(texts: Mapping[int, str], numbers: pa.Array) -> str:
+    """Return `json.dumps` of each row's text. An episode mostly has only one."""
+    if len(distinct := numbers.unique()) == 1:
+        return f"[{', '.join([json.dumps(texts.get(distinct[0].as_py()))] * len(numbers))}]"
+    return json.dumps([texts.get(number) for number in numbers.to_pylist()])
 
 
 def load(options: Mapping[str, str], rows: int) -> list[dict[str, Any]]:

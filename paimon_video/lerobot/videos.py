@@ -1,5 +1,6 @@
 """Find each episode's frames in its videos, once and as integers, and check them."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,15 +10,17 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from paimon_video.decode.pool import DecoderPool
 from paimon_video.decode.video_decoder import damage_in
 from paimon_video.decode.videos import Video
 from paimon_video.errors import DataError, DecodeError, PaimonVideoError
 from paimon_video.lerobot.layout import Dataset, SourceEpisode
 from paimon_video.media.fetch import read_packets
-from paimon_video.runtime.parallel import in_threads
 from paimon_video.writing.files import VideoFile, opened_video
+from paimon_video.writing.spread import Spread
 
 _BLANK = bytes(64)
+_DECODER_BYTES = 256 << 20
 _RATE_TOLERANCE = 0.002  # 29.97 passes for 30.
 
 
@@ -34,55 +37,62 @@ Outcome = Placed | PaimonVideoError
 
 
 def place_videos(
-    dataset: Dataset, *, deep: bool, allow_extra_frames: bool, progress: bool
+    dataset: Dataset, *, deep: bool, allow_extra_frames: bool, spread: Spread
 ) -> dict[tuple[int, str], Outcome]:
     """Return, by episode number and camera, where its frames are or what is wrong with them."""
     sharing: defaultdict[tuple[str, Path], list[SourceEpisode]] = defaultdict(list)
     for episode in dataset.episodes:
         for camera, segment in episode.videos.items():
             sharing[camera, segment.path].append(episode)
-
-    def place(key: tuple[str, Path]) -> dict[tuple[int, str], Outcome]:
-        camera, path = key
-        episodes = sorted(sharing[key], key=lambda episode: episode.videos[camera].start)
-        found: dict[tuple[int, str], Outcome] = {}
-        try:
-            with opened_video(str(path)) as (file, source, table):
-                video, fps = Video(source, table), dataset.meta.info["fps"]
-                firsts = _first_frames(file, camera, episodes, fps, allow_extra_frames)
-                for episode, first in zip(episodes, firsts, strict=True):
-                    found[episode.number, camera] = (
-                        DataError(f"{first} ({path})")
-                        if isinstance(first, str)
-                        else _checked(file, video, range(first, first + episode.length), deep)
-                    )
-        except PaimonVideoError as error:
-            return {(episode.number, camera): error for episode in episodes}
-        return found
-
-    results = in_threads(place, list(sharing), label=progress and "Checking")
+    place = functools.partial(_place, dataset.meta.info["fps"], deep, allow_extra_frames)
+    results = spread(place, [(*key, episodes) for key, episodes in sharing.items()], "Checking")
     return _with_sizes_checked({key: value for part in results for key, value in part.items()})
 
 
+def _place(
+    fps: float, deep: bool, allow_extra: bool, shared: tuple[str, Path, list[SourceEpisode]]
+) -> dict[tuple[int, str], Outcome]:
+    camera, path, episodes = shared
+    episodes = sorted(episodes, key=lambda episode: episode.videos[camera].start)
+    found: dict[tuple[int, str], Outcome] = {}
+    try:
+        with opened_video(str(path)) as (file, source, table):
+            video, pool = Video(source, table), DecoderPool(_DECODER_BYTES)
+            firsts = _first_frames(file.seconds, camera, episodes, fps, allow_extra)
+            for episode, first in zip(episodes, firsts, strict=True):
+                found[episode.number, camera] = (
+                    DataError(f"{first} ({path})")
+                    if isinstance(first, str)
+                    else _checked(file, video, range(first, first + episode.length), deep, pool)
+                )
+    except PaimonVideoError as error:
+        return {(episode.number, camera): error for episode in episodes}
+    return found
+
+
 def _first_frames(
-    file: VideoFile, camera: str, episodes: Sequence[SourceEpisode], fps: float, allow_extra: bool
+    seconds: NDArray[np.float64],
+    camera: str,
+    episodes: Sequence[SourceEpisode],
+    fps: float,
+    allow_extra: bool,
 ) -> Iterator[int | str]:
     """Yield each episode's first frame, or its problem.
 
     LeRobot's timestamps are sums of floats, and drift. So an episode that begins where the one
     before it ends takes the next frame, whatever the time has come to.
     """
-    half, seconds = 0.5 / fps, file.seconds
+    half = 0.5 / fps
     previous_end, next_frame, drift, is_flush = 0.0, 0, 0.0, True
     for episode in episodes:
         (_, start, end), length = episode.videos[camera], episode.length
         nearest, stop = np.searchsorted(seconds, [start - half, (end or 0) - half]).tolist()
         follows = is_flush and abs(start - previous_end) < half
         first, drift = (next_frame, drift) if follows else (nearest, 0.0)
-        count = len(file) if end is None else round((end - start) * fps)
+        count = len(seconds) if end is None else round((end - start) * fps)
         if end is not None and stop - nearest == length:  # The file has pauses between episodes.
             count = length
-        count = min(count, len(file) - first)
+        count = min(count, len(seconds) - first)
         times = seconds[first : first + min(count, length)] - (seconds[0] if end is None else start)
         # A file with a frame for each row and no more can be read in only one way.
         odd = None if end is None and count == length else _out_of_step(times - drift, fps)
@@ -108,7 +118,9 @@ def _out_of_step(times: NDArray[np.float64], fps: float) -> int | None:
     return next(iter(np.flatnonzero(is_late | is_adrift).tolist()), None)
 
 
-def _checked(file: VideoFile, video: Video, frames: range, deep: bool) -> Outcome:
+def _checked(
+    file: VideoFile, video: Video, frames: range, deep: bool, pool: DecoderPool
+) -> Outcome:
     """Decode the first frame and those whose packets look wrong; if `deep`, all."""
     table, digest = video.table, xxhash.xxh3_128()
     packets = table.frame_packets[frames.start : frames.stop]
@@ -119,7 +131,7 @@ def _checked(file: VideoFile, video: Video, frames: range, deep: bool) -> Outcom
             digest.update(data)
             if not table.bitstream.looks_whole(data) or _BLANK in bytes(data):
                 suspects.add(frame)
-    for frame, error in damage_in(video, frames if deep else sorted(suspects)):
+    for frame, error in damage_in(video, frames if deep else sorted(suspects), pool):
         return DecodeError(
             f"its frame {frame - frames.start} cannot be decoded: {error} ({file.path})"
         )

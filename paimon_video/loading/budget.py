@@ -62,17 +62,21 @@ def _for_decoding(memory: int, batch_bytes: int) -> int:
     return min(most, max(memory - LEAST_BATCHES * batch_bytes, least))
 
 
-def for_lanes(source: SampleSource, costs: dict[str, ColumnCost], batch: int, memory: int) -> int:
-    """Return the bytes that the local shuffle may plan with."""
-    augment, sample_bytes = source.format.augment, 0.0
+def sample_bytes(source: SampleSource, costs: dict[str, ColumnCost]) -> float:
+    augment, total = source.format.augment, 0.0
     for cost in costs.values():
         picture = cost.picture_bytes
         if augment is not None and isinstance(augment.crop, tuple):
-            picture = min(picture, 3 * math.prod(augment.crop))
+            picture = 3 * math.prod(augment.crop)
         if augment is not None and (augment.mean or augment.std):
             picture *= 4
-        sample_bytes += len(cost.offsets) * (picture + SLOT_BYTES)
-    return int(_for_decoding(memory, int(batch * sample_bytes)) * _HEADROOM)
+        total += len(cost.offsets) * (picture + SLOT_BYTES)
+    return total
+
+
+def for_lanes(batch_bytes: float, memory: int) -> int:
+    """Return the bytes that the local shuffle may plan with."""
+    return int(_for_decoding(memory, int(batch_bytes)) * _HEADROOM)
 
 
 def column_costs(source: SampleSource) -> dict[str, ColumnCost]:

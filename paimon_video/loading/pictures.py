@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from paimon_video.arrays import Bools, Int64s
-from paimon_video.decode.job import Job, Result
+from paimon_video.decode.job import ColumnId, Job, Result
 from paimon_video.decode.target import PictureType, Shape, Target, Writer
 from paimon_video.errors import ArgumentError, DataError, DecodeError, StorageError
 from paimon_video.loading.reader import RowReader
@@ -30,15 +30,16 @@ class Pictures:
     def __init__(
         self,
         reader: RowReader,
-        column: str,
+        column: ColumnId,
         positions: Int64s,
         padding: Padding | None,
         target: Target,
         as_lists: bool,
     ) -> None:
-        self._reader, self._column, self._positions = reader, column, positions
+        self._reader, self._id, self._positions = reader, column, positions
+        self._column = column[1]
         self._padding, self._target, self._as_lists = padding, target, as_lists
-        self._videos, self._frames = reader.index.locate(column, positions)
+        self._videos, self._frames = reader.index.locate(self._column, positions)
         self._nulls = self._videos == NULL
         self._read = ~self._nulls
         if padding is not None:
@@ -66,7 +67,7 @@ class Pictures:
             if len(wanted) or (upcoming is not None and len(upcoming)):
                 videos = {video: sources[video] for video in set(wanted[:, 0].tolist())}
                 after = route.follows, route.overlap, route.ending, upcoming
-                yield worker, Job(self._column, videos, wanted, self._target, *after, wants_seconds)
+                yield worker, Job(self._id, videos, wanted, self._target, *after, wants_seconds)
 
     def settle(self, result: Result) -> None:
         self._result, self._kinds = result, list(result.written)
@@ -190,7 +191,7 @@ class Pictures:
         for slot in zeros:
             writer.slot(slot, type_at(slot))[...] = 0
         for slot in padded:
-            writer.put(self._pad_picture(value, type_at(slot)), [slot])
+            writer.put(self._pad_picture(value, type_at(slot)), [slot], is_pad=True)
         return stand_ins
 
     def _assumed_type(self, slot: int, types: Types, size: Shape | None) -> PictureType:

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,14 +19,15 @@ from paimon_video.arrays import Int64s
 from paimon_video.errors import ArgumentError, BackendError
 from paimon_video.loading import budget, device
 from paimon_video.loading.helpers.runner import InHelpers
-from paimon_video.loading.read import Apply, Read
+from paimon_video.loading.read import Read, layout_of
 from paimon_video.loading.reader import RowReader
-from paimon_video.loading.routing import Router
+from paimon_video.loading.routing import Picked, Route, Router
 from paimon_video.loading.runner import InThreads, Run, Runner, Wait
-from paimon_video.loading.source import SampleFormat
+from paimon_video.loading.source import Parts
+from paimon_video.loading.source_read import Apply
 from paimon_video.runtime.pool import Task, ThreadPool, core_count
 from paimon_video.sampling.draws import Keys
-from paimon_video.sampling.samples import Rows
+from paimon_video.sampling.order import Dealt
 
 _MOST_FINISHING = 4
 
@@ -36,11 +37,11 @@ logger = logging.getLogger("paimon_video")
 class Order(NamedTuple):
     """What one pass reads."""
 
-    batches: Iterator[Int64s]  # Of `batch_size` sample indices each, but for the last.
-    batch_size: int
-    rows: Callable[[Int64s, int, int], Rows]  # As in `Samples`.
+    batches: Iterator[Dealt]
+    keys: Callable[[Int64s], Keys]  # Gives the samples of some draws.
     router: Router
-    seed_and_epoch: tuple[int, int] = 0, 0
+    # Unless each batch is of one dataset, all have the same size but for the last.
+    apart: bool = False
 
 
 class Settings(NamedTuple):
@@ -53,7 +54,7 @@ class Settings(NamedTuple):
 
 
 def settings_for(
-    reader: RowReader, is_long: bool, threads: int | None, processes: bool | None, transforms: str
+    parts: Parts, is_long: bool, threads: int | None, processes: bool | None, transforms: str
 ) -> Settings:
     """Check the user's choices, and make those that are left open.
 
@@ -64,7 +65,7 @@ def settings_for(
     in_helpers = checks.one_of(transforms, "transforms", ("threads", "processes")) == "processes"
     if in_helpers and processes is not None and not processes:
         raise ArgumentError("transforms='processes' needs helpers; drop processes=False.")
-    is_wanted, decodes = bool(processes) or in_helpers, reader.decodes.values()
+    is_wanted, decodes = bool(processes) or in_helpers, parts.decodes
     if is_wanted and any(options.on_gpu for options in decodes):
         raise ArgumentError(
             "Frames that are decoded on a GPU stay in this process, so helper processes cannot "
@@ -86,13 +87,13 @@ class Pipeline:
 
     def __init__(
         self,
-        reader: RowReader,
-        format: SampleFormat,
+        parts: Parts,
         settings: Settings,
         memory: int,
         pins: bool = False,
     ) -> None:
-        self._reader, self._format, self._settings = reader, format, settings
+        self._parts, self._settings = parts, settings
+        self._functions = [source.format.functions for source in parts.sources]
         self._memory, self._pins = memory, pins
         self._runner: Runner | None = None
         self._batch_bytes = 0  # Of the largest so far.
@@ -101,17 +102,17 @@ class Pipeline:
 
     def totals(self) -> Counter[str]:
         totals = self._runner.totals() if self._runner else Counter()
-        return totals + self._reader.totals() + Counter(frames_delivered=self._frames_delivered)
+        return totals + Counter(frames_delivered=self._frames_delivered)
 
     def decoders_open(self) -> int:
         return self._runner.decoders_open() if self._runner else 0
 
-    def batches(self, order: Order) -> Generator[tuple[int, Any], None, None]:
-        """Yield each batch's number of samples, and the batch."""
+    def batches(self, order: Order) -> Generator[tuple[dict[int, int], Any], None, None]:
+        """Yield how many samples each source has in a batch, and the batch."""
         self._runner = self._runner or self._new_runner()
         pid, stop, cores = os.getpid(), threading.Event(), self._settings.cores
         decodes_here = isinstance(self._runner, InThreads)
-        pool = ThreadPool(cores, self._reader.index.is_remote and decodes_here, stop)
+        pool = ThreadPool(cores, self._parts.is_remote and decodes_here, stop)
         finishing = ThreadPool(max(2, min(cores, _MOST_FINISHING)), stop=stop)
         run = self._runner.begin(pool)
         pending: deque[_Pending] = deque()
@@ -141,12 +142,12 @@ class Pipeline:
     def _new_runner(self) -> Runner:
         if self._settings.processes:
             try:
-                return InHelpers(self._reader, self._settings.cores, self._memory)
+                return InHelpers(self._parts, self._settings.cores, self._memory)
             except BackendError as error:
                 if not self._settings.may_use_threads:
                     raise
                 logger.warning("Decoding in threads, which is slower. %s", error)
-        return InThreads(self._reader, self._memory, self._pins)
+        return InThreads(self._parts, self._memory, self._pins)
 
     def _top_up(
         self, pending: deque["_Pending"], reads: Iterator[list["_Pending"]], most: int
@@ -159,22 +160,23 @@ class Pipeline:
     ) -> Iterator[list["_Pending"]]:
         """Start one read for each item that is taken."""
         apply = self._apply_in(run, pool)
-        is_slow = apply is not None or self._pins or self._has_slow_values()
+        is_slow = apply is not None or self._pins or any(map(_has_slow_values, self._parts.readers))
+        fills = self._parts.names is not None and not order.apart
+        layout = layout_of(self._parts) if fills else None
         for number in itertools.count():
             # Reads grow from one batch, so that a pass's first comes soon.
-            together = min(2 ** min(number, 8), self._shares.batches_a_read)
-            if not (parts := list(itertools.islice(order.batches, together))):
+            together = 1 if order.apart else min(2 ** min(number, 8), self._shares.batches_a_read)
+            if not (batches := list(itertools.islice(order.batches, together))):
                 return
-            keys = Keys(np.concatenate(parts), *order.seed_and_epoch)
-            rows = order.rows(*keys)
-            read = Read(self._reader, self._format, rows, keys, run.buffer, order.batch_size)
-            speeds = run.speeds
-            jobs = read.jobs(order.router.routes(keys.indices, speeds), len(speeds))
+            dealt = Dealt(*map(np.concatenate, zip(*batches, strict=True)))
+            keys, size = order.keys(dealt.draws), len(batches[0].draws)
+            read, speeds = Read(self._parts, keys, run.buffer, size, layout), run.speeds
+            jobs = read.jobs(partial(_routes, order.router, dealt, speeds), len(speeds))
             loads = order.router.loads(len(speeds))
             memory = [int(self._shares.for_decoding * load / sum(loads)) for load in loads]
             started = _Started(read, run.decode(jobs, memory), apply, self._pins)
             self._frames_delivered += read.frame_count
-            steps = [partial(started.batch, place) for place in range(len(parts))]
+            steps = [partial(started.batch, place) for place in range(len(batches))]
             # The usual batch needs so little more that a thread would cost the trainer more.
             if is_slow:
                 steps = [partial(_only, [finishing.submit([Task(step)])]) for step in steps]
@@ -182,35 +184,25 @@ class Pipeline:
             del read, jobs, started, steps
 
     def _apply_in(self, run: Run, pool: ThreadPool) -> Apply | None:
-        functions = self._format.functions
-        if not functions:
+        functions = self._functions
+        if not any(functions):
             return None
         if self._settings.functions_in_helpers:
             return InHelpers.functions_of(run, functions)
-        return lambda samples, keys: pool.submit(
-            [Task(partial(functions, sample)) for sample in samples]
+        return lambda part, samples, keys: pool.submit(
+            [Task(partial(functions[part], sample)) for sample in samples]
         ).result()
 
-    def _has_slow_values(self) -> bool:
-        """Whether some column is more than numbers or text in memory, as BLOBs are."""
-        index = self._reader.index
-        return any(
-            index.dense(name) is None and not pa.types.is_string(index.schema.field(name).type)
-            for name in index.selection.columns
-            if name not in self._reader.decodes
-        )
-
-    def _finish(self, pending: "_Pending") -> tuple[int, Any]:
+    def _finish(self, pending: "_Pending") -> tuple[dict[int, int], Any]:
         read, batch = pending.read, pending.wait()
         if not pending.place:
             size = device.bytes_in(batch)
-            if self._format.functions:  # The decoded pictures, their results, and those stacked.
+            if any(self._functions):  # The decoded pictures, their results, and those stacked.
                 size = read.picture_bytes + 2 * size
             elif self._pins and not isinstance(self._runner, InThreads):
                 size *= 2
             self._learn(size + budget.SLOT_BYTES * read.frame_count // len(read.batches) + 1)
-        samples = read.batches[pending.place]
-        return samples.stop - samples.start, device.hand_over(batch, self._reader.decodes.values())
+        return read.counts(pending.place), device.hand_over(batch, self._parts.decodes)
 
     def _learn(self, batch_bytes: int) -> None:
         """Share the memory out anew, if a batch has turned out larger than any before."""
@@ -229,6 +221,22 @@ class Pipeline:
 
     def _is_enough(self) -> bool:
         return budget.holds(self._memory, self._batch_bytes)
+
+
+def _routes(
+    router: Router, dealt: Dealt, speeds: Sequence[float], part: int, own: Int64s, indices: Int64s
+) -> Mapping[str, Route]:
+    return router.routes(Picked(part, indices, dealt.places[own], dealt.ends[own]), speeds)
+
+
+def _has_slow_values(reader: RowReader) -> bool:
+    """Whether some column is more than numbers or text in memory, as BLOBs are."""
+    index = reader.index
+    return any(
+        index.dense(name) is None and not pa.types.is_string(index.schema.field(name).type)
+        for name in index.selection.columns
+        if name not in reader.decodes
+    )
 
 
 class _Started:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import pickle
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,11 +16,11 @@ from paimon_video.decode import cuda
 from paimon_video.decode.backend import backend_of
 from paimon_video.decode.cache.store import FrameCache
 from paimon_video.decode.frames import Request
-from paimon_video.decode.job import Column
+from paimon_video.decode.job import Column, ColumnId
 from paimon_video.decode.target import PictureType, type_of
 from paimon_video.decode.video_decoder import damage_in
-from paimon_video.decode.videos import Video, Videos
-from paimon_video.decode.worker import Sources, Worker
+from paimon_video.decode.videos import TABLE_BYTES, Video, Videos
+from paimon_video.decode.worker import Sources, SourceSetup, Worker, open_sources
 from paimon_video.errors import ArgumentError, ArgumentTypeError, DecodeError, PaimonVideoError
 from paimon_video.media.fetch import read_packets
 from paimon_video.options import Decode
@@ -62,13 +61,15 @@ def _new_worker(
     sources: ProcessLocal[Sources], index: FrameIndex, decodes: dict[str, Decode], memory: int
 ) -> Worker:
     own = sources.get()
-    return Worker(own, _columns(index, decodes, own.cache is not None), memory)
+    return Worker([own], _columns(index, decodes, own.cache is not None, 0), memory)
 
 
-def _columns(index: FrameIndex, decodes: dict[str, Decode], has_cache: bool) -> dict[str, Column]:
+def _columns(
+    index: FrameIndex, decodes: dict[str, Decode], has_cache: bool, part: int
+) -> dict[ColumnId, Column]:
     depths = index.selection.depths
     return {
-        name: Column(
+        (part, name): Column(
             options,
             depths.get(name),
             name in index.images,
@@ -76,6 +77,23 @@ def _columns(index: FrameIndex, decodes: dict[str, Decode], has_cache: bool) -> 
         )
         for name, options in decodes.items()
     }
+
+
+def worker_columns(readers: Sequence["RowReader"]) -> dict[ColumnId, Column]:
+    return {
+        key: column
+        for part, reader in enumerate(readers)
+        for key, column in _columns(
+            reader.index, reader.decodes, bool(reader.setup.cache), part
+        ).items()
+    }
+
+
+def worker_for(readers: Sequence["RowReader"], memory: int) -> Worker:
+    """Return a new worker. That of a single reader shares its open files and videos."""
+    setups = [reader.setup for reader in readers]
+    sources = [readers[0].sources()] if len(readers) == 1 else open_sources(setups, TABLE_BYTES)
+    return Worker(sources, worker_columns(readers), memory)
 
 
 class RowReader:
@@ -104,17 +122,16 @@ class RowReader:
         scan = patiently(
             partial(PinnedScan, selection.query, selection.scanned, selection.rows_at_once)
         )
-        self.access = Access(
-            pickle.dumps(scan.table.file_io), scan.table.table_path, max_open_files
-        )
-        self.cache, self.built_ns = cache, time.time_ns()
-        files = ProcessLocal(partial(Files, self.access))
-        self._sources = ProcessLocal(partial(_new_sources, files, cache, self.built_ns))
+        access = Access(pickle.dumps(scan.table.file_io), scan.table.table_path, max_open_files)
+        self.setup, self.decoder_memory = SourceSetup(access, cache, time.time_ns()), decoder_memory
+        self._files = files = ProcessLocal(partial(Files, access))
+        self._sources = ProcessLocal(partial(_new_sources, files, cache, self.setup.built_ns))
         self.index = index = patiently(
             partial(FrameIndex, selection, scan, gaps, files, self._count_frames)
         )
-        self._new_worker = partial(_new_worker, self._sources, index, self.decodes)
-        self._worker = ProcessLocal(partial(self._new_worker, decoder_memory))
+        self._worker = ProcessLocal(
+            partial(_new_worker, self._sources, index, self.decodes, decoder_memory)
+        )
         for name in index.images:
             if self.decodes[name].on_gpu:
                 raise ArgumentError(
@@ -144,21 +161,22 @@ class RowReader:
         """Return the worker that does this process's reads, apart from a loader's."""
         return self._worker.get()
 
-    def new_worker(self, memory: int) -> Worker:
-        return self._new_worker(memory)
+    def close(self) -> None:
+        """Let go of this process's decoders and files. A later read opens new ones."""
+        for local in (self._worker, self._sources, self._files):
+            local.forget()
 
-    def worker_columns(self) -> dict[str, Column]:
-        return _columns(self.index, self.decodes, self.cache is not None)
+    def forget_decoders(self) -> None:
+        self._worker.forget()
+
+    def sources(self) -> Sources:
+        return self._sources.get()
 
     def files(self) -> Files:
         return self._sources.get().files
 
     def videos(self) -> Videos:
         return self._sources.get().videos
-
-    def totals(self) -> Counter[str]:
-        """Return what this process has read from storage."""
-        return self._sources.get().totals()
 
     def open_video(self, column: str, video: int) -> Video:
         return self.videos().open(self.index.cells[column].videos[video])
@@ -173,7 +191,7 @@ class RowReader:
         request = Request(
             self.index.cells[column].videos[video], frames, self.decodes[column], False
         )
-        found = self.worker().decoder.pictures(request)
+        found = self.worker().decoders[0].pictures(request)
         return {n: str(why) for n, why in found if isinstance(why, DecodeError)}
 
     def encoded_images(self, column: str, positions: Int64s) -> Iterator[bytes]:
@@ -225,8 +243,8 @@ class RowReader:
             _, start_frames = self.videos().open(where).table.starts
         except DecodeError:
             return None
-        for _, picture in self.worker().decoder.pictures(
-            Request(where, start_frames[:8].tolist(), options)
+        for _, picture in (
+            self.worker().decoders[0].pictures(Request(where, start_frames[:8].tolist(), options))
         ):
             if not isinstance(picture, DecodeError):
                 return type_of(picture)

@@ -1,13 +1,15 @@
 """Which worker decodes what. Each order of samples has its own way to keep decoders busy."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from paimon_video.arrays import Int64s, concatenated_ranges
+from paimon_video.arrays import Int64s, concatenated_ranges, starts_of
 from paimon_video.decode.job import NO_STRETCH
-from paimon_video.loading.source import SampleSource
+from paimon_video.loading.source import Parts
+from paimon_video.sampling.draws import Keys
 from paimon_video.sampling.lanes import spans_of
 from paimon_video.sampling.samples import Samples
 from paimon_video.storage.encoded import NULL
@@ -30,19 +32,28 @@ class Route(NamedTuple):
     upcoming: Int64s | None = None
 
 
+class Picked(NamedTuple):
+    """The samples that one read takes from one source."""
+
+    part: int
+    indices: Int64s  # The source's own.
+    places: Int64s  # As in `Dealt`.
+    ends: Int64s
+
+
 class Router(Protocol):
     def loads(self, workers: int) -> Sequence[float]:
         """Return each worker's relative need of memory, after the latest `routes`."""
         return [1] * workers
 
-    def routes(self, indices: Int64s, speeds: Sequence[float]) -> Mapping[str, Route]:
+    def routes(self, picked: Picked, speeds: Sequence[float]) -> Mapping[str, Route]:
         """Route each decoded column of a pass's next samples, given each worker's speed."""
 
 
 def going_on(samples: Samples, column: str) -> Route:
     """Return the route of samples that the next ones go on from."""
     span = max(samples.offsets[column]) - min(samples.offsets[column]) + 1
-    return Route(follows=True, overlap=max(span - samples.stride, 0))
+    return Route(follows=True, overlap=max(span - int(samples.stride), 0))
 
 
 class Scattered(Router):
@@ -51,38 +62,45 @@ class Scattered(Router):
     Shares are ranges of the sorted samples, so a worker mostly meets the videos it has open.
     """
 
-    def __init__(self, columns: Sequence[str]) -> None:
-        self._columns, self._reads = columns, 0
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._reads = parts, 0
 
-    def routes(self, indices: Int64s, speeds: Sequence[float]) -> Mapping[str, Route]:
+    def routes(self, picked: Picked, speeds: Sequence[float]) -> Mapping[str, Route]:
         self._reads += 1
-        ends = np.cumsum(speeds)
+        ends, indices = np.cumsum(speeds), picked.indices
         # The shift lets every worker have its turn when there are fewer samples than workers.
         places = indices.argsort().argsort() + self._reads * _GOLDEN % 1
         owners = ends[:-1].searchsorted(places * (ends[-1] / len(indices)), "right")
-        return dict.fromkeys(self._columns, Route(owners[:, None]))
+        return dict.fromkeys(self._parts.readers[picked.part].decodes, Route(owners[:, None]))
 
 
 class InOrder(Router):
-    """For no shuffle. Sequences are cut into stretches of `length` samples, dealt out in turn."""
+    """For no shuffle. Sequences are cut into stretches, which are dealt out in turn.
 
-    def __init__(self, source: SampleSource, length: int) -> None:
-        counts = source.samples.counts
-        self._ends, self._length = np.cumsum(counts), length
-        self._firsts = self._ends - counts
-        stretches = -(-counts // length)
-        self._first_stretches = np.cumsum(stretches) - stretches
-        self._routes = {name: going_on(source.samples, name) for name in source.reader.decodes}
+    Args:
+        lengths: for each source, the samples in a stretch.
+    """
 
-    def routes(self, indices: Int64s, speeds: Sequence[float]) -> Mapping[str, Route]:
-        sequences = self._ends.searchsorted(indices, "right")
-        nth = (indices - self._firsts[sequences]) // self._length
-        first_column, routes = (self._first_stretches[sequences] + nth)[:, None], {}
-        for number, (name, route) in enumerate(self._routes.items()):
+    def __init__(self, parts: Parts, lengths: Sequence[int]) -> None:
+        self._sources, self._lengths = parts.sources, lengths
+        self._firsts = [starts_of(source.samples.counts) for source in parts.sources]
+        self._first_stretches = [
+            starts_of(-(-source.samples.counts // length))
+            for source, length in zip(parts.sources, lengths, strict=True)
+        ]
+
+    def routes(self, picked: Picked, speeds: Sequence[float]) -> Mapping[str, Route]:
+        part, indices, *_ = picked
+        (reader, samples, _), firsts = self._sources[part], self._firsts[part]
+        sequences = firsts.searchsorted(indices, "right") - 1
+        nth = (indices - firsts[sequences]) // self._lengths[part]
+        first_column, routes = (self._first_stretches[part][sequences] + nth)[:, None], {}
+        for number, name in enumerate(reader.decodes):
             stretches = first_column + number
-            ending = frozenset(range(stretches.item(0), stretches.item(-1)))
-            owners = stretches % len(speeds)
-            routes[name] = route._replace(owners=owners, stretches=stretches, ending=ending)
+            ending = frozenset(np.unique(stretches)[:-1].tolist())
+            routes[name] = going_on(samples, name)._replace(
+                owners=stretches % len(speeds), stretches=stretches, ending=ending
+            )
         return routes
 
 
@@ -92,8 +110,8 @@ class Lockstep(Router):
     def __init__(self, columns: Sequence[str], streams: int) -> None:
         self._columns, self._streams = columns, streams
 
-    def routes(self, indices: Int64s, speeds: Sequence[float]) -> Mapping[str, Route]:
-        streams = (np.arange(len(indices)) % self._streams)[:, None]
+    def routes(self, picked: Picked, speeds: Sequence[float]) -> Mapping[str, Route]:
+        streams = (np.arange(len(picked.indices)) % self._streams)[:, None]
         return {
             name: Route((streams + number) % len(speeds), streams + number, follows=True)
             for number, name in enumerate(self._columns)
@@ -103,97 +121,101 @@ class Lockstep(Router):
 class InLanes(Router):
     """For the local shuffle. A worker is told all that a stretch will want when it begins.
 
+    A run of draws goes by its end in the line. It has a stretch for each span of each column.
+
     Args:
-        order: the samples of the pass.
-        starts: the first sample of each run of samples that one lane reads.
-        gaps: for each column, the most rows between two offsets that one stretch bridges.
+        gaps: for each column of each source, the most rows between offsets that a stretch bridges.
+        keys_at: gives the samples at some places of the line.
     """
 
     def __init__(
         self,
-        source: SampleSource,
-        order: Int64s,
-        starts: Int64s,
-        gaps: Mapping[str, int | None],
-        seed_and_epoch: tuple[int, int],
+        parts: Parts,
+        gaps: Sequence[Mapping[str, int | None]],
+        keys_at: Callable[[Int64s], Keys],
     ) -> None:
-        self._source, self._seed_and_epoch = source, seed_and_epoch
-        samples = source.samples
-        self._bounds = np.r_[starts, len(samples)]
-        self._repeats = np.bincount(order, minlength=len(samples)).astype(np.uint8)
-        self._spans = {
-            name: spans_of(samples.offsets[name], gaps.get(name)) for name in source.reader.decodes
-        }
-        self._owners = np.full(len(starts), -1)
-        self._left = np.zeros(len(starts), np.int64)
-        self._open = np.zeros(0, np.int64)
+        self._parts, self._keys_at = parts, keys_at
+        self._spans = [
+            {name: spans_of(samples.offsets[name], own.get(name)) for name in reader.decodes}
+            for (reader, samples, _), own in zip(parts.sources, gaps, strict=True)
+        ]
+        self._owners: dict[int, int] = {}  # Of the open runs.
+        self._runs: Counter[tuple[int, int]] = Counter()  # How many are open, by source and owner.
+        self._ended: list[tuple[int, int]] = []
 
-    def routes(self, indices: Int64s, speeds: Sequence[float]) -> Mapping[str, Route]:
-        runs, workers = self._run_of(indices), len(speeds)
-        new = np.unique(runs[self._owners[runs] < 0])
-        self._open = self._open[self._left[self._open] > 0]
-        upcoming = self._begin(new, workers) if len(new) else {}
-        np.subtract.at(self._left, runs, 1)
+    def routes(self, picked: Picked, speeds: Sequence[float]) -> Mapping[str, Route]:
+        part, workers = picked.part, len(speeds)
+        runs, firsts, numbers = np.unique(picked.ends, return_index=True, return_inverse=True)
+        is_new = np.array([run not in self._owners for run in runs.tolist()])
+        upcoming = {}
+        if is_new.any():
+            upcoming = self._begin(part, picked.places[firsts[is_new]], runs[is_new], workers)
+        owners = np.array([self._owners[run] for run in runs.tolist()])[numbers]
+        for run in np.unique(picked.ends[picked.places + 1 == picked.ends]).tolist():
+            self._ended.append((part, self._owners.pop(run)))
         routes = {}
-        for name in self._spans:
-            stretches = self._stretches(runs, name, workers)
+        for name in self._spans[part]:
+            stretches = self._stretches(part, name, picked.ends, owners, workers)
             routes[name] = Route(stretches % workers, stretches, upcoming=upcoming.get(name))
         return routes
 
     def loads(self, workers: int) -> Sequence[float]:
-        runs = np.bincount(self._owners[self._open], minlength=workers)
-        counts = np.zeros(workers)
-        for number, spans in enumerate(self._spans.values()):
-            for span in range(spans.max() + 1):
-                counts += runs[(np.arange(workers) - number - span) % workers]
-        loads: list[float] = counts.tolist()
+        loads = [1e-6] * workers  # A read may have nothing to decode.
+        for (part, owner), runs in self._runs.items():
+            for number, spans in enumerate(self._spans[part].values()):
+                for span in range(spans.max() + 1):
+                    loads[(owner + number + span) % workers] += runs
+        self._runs -= Counter(self._ended)  # The latest read still needs their memory.
+        self._ended.clear()
         return loads
 
-    def _run_of(self, indices: Int64s) -> Int64s:
-        runs: Int64s = self._bounds.searchsorted(indices, "right") - 1
-        return runs
-
-    def _stretches(self, runs: Int64s, column: str, workers: int) -> Int64s:
+    def _stretches(
+        self, part: int, column: str, runs: Int64s, owners: Int64s, workers: int
+    ) -> Int64s:
         """Number the stretch of each `[samples, T]` slot. A run's stretches are spread out."""
-        spans, runs = self._spans[column], runs[:, None]
-        owners = (self._owners[runs] + list(self._spans).index(column) + spans) % workers
-        stretches: Int64s = (runs * (spans.max() + 1) + spans) * workers + owners
+        spans = self._spans[part][column]
+        owners = (owners[:, None] + list(self._spans[part]).index(column) + spans) % workers
+        stretches: Int64s = (runs[:, None] * (spans.max() + 1) + spans) * workers + owners
         return stretches
 
-    def _begin(self, runs: Int64s, workers: int) -> dict[str, Int64s]:
-        members = concatenated_ranges(self._bounds[runs], self._bounds[runs + 1])
-        members = np.repeat(members, self._repeats[members])
-        loads = np.bincount(self._owners[self._open], minlength=workers).tolist()
+    def _begin(self, part: int, starts: Int64s, runs: Int64s, workers: int) -> dict[str, Int64s]:
+        loads = [0] * workers
+        for (_, owner), count in self._runs.items():
+            loads[owner] += count
         for run in runs.tolist():
             self._owners[run] = owner = loads.index(min(loads))
+            self._runs[part, owner] += 1
             loads[owner] += 1
-        self._open = np.r_[self._open, runs]
-        np.add.at(self._left, self._run_of(members), 1)
-
-        parts: dict[str, list[Int64s]] = {name: [] for name in self._spans}
-        for name, uses in self._uses(members, workers):
-            parts[name].append(uses)
-            if len(parts[name]) > 8 and sum(map(len, parts[name])) > 2 * len(parts[name][0]):
-                parts[name] = [_summed(np.concatenate(parts[name]))]
+        keys = self._keys_at(concatenated_ranges(starts, runs))
+        keys = keys._replace(indices=keys.indices - self._parts.edges[part])
+        owners = np.repeat([self._owners[run] for run in runs.tolist()], runs - starts)
+        found: dict[str, list[Int64s]] = {name: [] for name in self._spans[part]}
+        for name, uses in self._uses(part, keys, np.repeat(runs, runs - starts), owners, workers):
+            found[name].append(uses)
+            if len(found[name]) > 8 and sum(map(len, found[name])) > 2 * len(found[name][0]):
+                found[name] = [_summed(np.concatenate(found[name]))]
         return {
             name: own[0] if len(own) == 1 else _summed(np.concatenate(own))
-            for name, own in parts.items()
+            for name, own in found.items()
         }
 
-    def _uses(self, members: Int64s, workers: int) -> Iterator[tuple[str, Int64s]]:
+    def _uses(
+        self, part: int, keys: Keys, runs: Int64s, owners: Int64s, workers: int
+    ) -> Iterator[tuple[str, Int64s]]:
         """Count a few samples at a time: dense windows have far more slots than frames."""
-        reader, samples, format = self._source
+        reader, samples, format = self._parts.sources[part]
         step = max(1, _SLOTS_AT_ONCE // max(map(len, samples.offsets.values())))
-        for start in range(0, len(members), step):
-            indices = members[start : start + step]
-            rows, runs = samples.rows(indices, *self._seed_and_epoch), self._run_of(indices)
-            for name in self._spans:
+        for start in range(0, len(runs), step):
+            own = slice(start, start + step)
+            rows = samples.rows(keys.part(own))
+            for name in self._spans[part]:
                 positions, is_pad = rows.columns[name]
                 videos, frames = reader.index.locate(name, positions)
                 is_read = videos != NULL
                 if name in format.pad_values:
                     is_read &= ~is_pad
-                uses = videos, self._stretches(runs, name, workers), frames, np.ones_like(frames)
+                stretches = self._stretches(part, name, runs[own], owners[own], workers)
+                uses = videos, stretches, frames, np.ones_like(frames)
                 yield name, _summed(np.stack(uses, axis=-1)[is_read])
 
 

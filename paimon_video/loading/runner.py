@@ -8,7 +8,8 @@ from paimon_video.decode.job import Job, Result
 from paimon_video.decode.target import Buffer, Unit
 from paimon_video.decode.worker import Holdings
 from paimon_video.loading.buffers import Allocate, LocalBuffer, Recycler, pinned_tensor
-from paimon_video.loading.reader import RowReader
+from paimon_video.loading.reader import worker_for
+from paimon_video.loading.source import Parts
 from paimon_video.runtime.pool import ThreadPool
 
 Wait = Callable[[], list[Result]]
@@ -21,7 +22,7 @@ class Run(Protocol):
     def speeds(self) -> Sequence[float]:
         """The relative speed of each worker."""
 
-    def buffer(self, column: str, unit: Unit) -> Buffer: ...
+    def buffer(self, column: str, unit: Unit, device: str) -> Buffer: ...
 
     def decode(self, jobs: Mapping[int, list[Job]], memory: Sequence[int]) -> Wait:
         """Start each worker's jobs, within its bytes of `memory`."""
@@ -47,22 +48,23 @@ class Runner(Protocol):
 class InThreads:
     """One worker in this process, whose tasks all threads share."""
 
-    def __init__(self, reader: RowReader, memory: int, pins: bool) -> None:
-        self.worker = reader.new_worker(memory)
-        self._decodes, self._pins = reader.decodes, pins
-        self._recyclers = {name: Recycler(spares=0) for name in reader.decodes}
+    def __init__(self, parts: Parts, memory: int, pins: bool) -> None:
+        self.worker = worker_for(parts.readers, memory)
+        self._pins, self._spares = pins, 0
+        self._recyclers: dict[str, Recycler] = {}
 
     def begin(self, pool: ThreadPool) -> Run:
         return _ThreadRun(self, pool)
 
-    def buffer(self, column: str, unit: Unit) -> Buffer:
-        device = self._decodes[column].device
+    def buffer(self, column: str, unit: Unit, device: str) -> Buffer:
         if unit != "batch":
             return LocalBuffer(device=device)
-        allocate: Allocate = pinned_tensor if self._pins else self._recyclers[column]
+        recycler = self._recyclers.setdefault(column, Recycler(self._spares))
+        allocate: Allocate = pinned_tensor if self._pins else recycler
         return LocalBuffer(allocate, device)
 
     def keep_buffers(self, count: int) -> None:
+        self._spares = count
         for recycler in self._recyclers.values():
             recycler.spares = count
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch.distributed
@@ -14,67 +15,96 @@ from paimon_video import checks
 from paimon_video.arrays import Int64s
 from paimon_video.errors import ArgumentError
 from paimon_video.loading import budget, state
+from paimon_video.loading.drawing import DRAWS_A_SWEEP, Drawing, Draws
 from paimon_video.loading.epochs import Epochs, Progress
 from paimon_video.loading.routing import InLanes, InOrder, Router, Scattered
-from paimon_video.loading.source import SampleSource
+from paimon_video.loading.source import Parts
+from paimon_video.loading.state import Position
 from paimon_video.runtime.pool import thread_count
-from paimon_video.sampling.lanes import ColumnCost, Lanes, cut_cost, mixing, plan_lanes, with_gaps
-from paimon_video.sampling.order import EpochOrder, Shuffle, Stage, samples_per_rank
+from paimon_video.sampling import order_v1
+from paimon_video.sampling.draws import Keys
+from paimon_video.sampling.lanes import (
+    ColumnCost,
+    Demand,
+    Lanes,
+    cut_cost,
+    mixing,
+    plan_lanes,
+    with_gaps,
+)
+from paimon_video.sampling.order import RankOrder, Shuffle, Stage, batches_per_rank
 
 _WASTE_IN_ORDER = 1 / 16  # The share of decoding that may go on cuts, so that all cores work.
 _POOR_MIXING = 0.6  # Of the episodes in a batch of a uniform shuffle.
+_BATCHES_LOOKED_AT = 64
 
 logger = logging.getLogger("paimon_video")
 
+BatchSize = int | Mapping[str, int]
 
-class Pass:
+
+class Choices(NamedTuple):
+    """The arguments of a loader or a sampler that decide its batches."""
+
+    batch_size: BatchSize
+    shuffle: Shuffle
+    seed: int
+    drop_last: bool
+    memory: int
+    rank: int | None
+    world_size: int | None
+    weights: Any
+    balance: str | None
+    samples: int | None
+
+
+class Pass(NamedTuple):
     """The batches that are left of one epoch."""
 
-    def __init__(self, progress: Progress, order: EpochOrder, rank: int) -> None:
-        self.progress, position = progress, progress.position
-        self.seed_and_epoch = position.seed, position.epoch
-        stage = position.stages[-1]
-        self._batch_size = stage.batch_size
-        samples, self.starts = order.share(position.stages, rank)
-        self.samples = samples[stage.batches * stage.batch_size :]
+    progress: Progress
+    draws: Draws
+    order: RankOrder | order_v1.StoredOrder
+    has_lanes: bool
 
-    def batches(self) -> Iterator[Int64s]:
-        for start in range(0, len(self.samples), self._batch_size):
-            yield self.samples[start : start + self._batch_size].astype(np.int64)
+    def keys_at(self, places: Int64s) -> Keys:
+        return self.draws.keys(self.order.draws_at(places))
 
 
 class Schedule:
-    def __init__(
-        self,
-        source: SampleSource,
-        batch_size: int,
-        shuffle: Shuffle,
-        seed: int,
-        drop_last: bool,
-        memory: int,
-        rank: int | None,
-        world_size: int | None,
-    ) -> None:
-        self.source = source
-        self.batch_size = checks.integer(batch_size, "batch_size")
-        checks.one_of(shuffle, "shuffle", (False, True, "local"))
-        self.shuffle: Shuffle = "local" if shuffle == "local" else bool(shuffle)
-        self.memory = checks.byte_count(memory, "memory", 1)
-        self.drop_last = bool(drop_last)
+    def __init__(self, parts: Parts, choices: Choices) -> None:
+        self.parts = parts
+        self.apart = isinstance(choices.batch_size, Mapping)  # Each batch is of one dataset.
+        self.batch_sizes = _batch_sizes(choices.batch_size, parts)
+        checks.one_of(choices.shuffle, "shuffle", (False, True, "local"))
+        self.shuffle: Shuffle = "local" if choices.shuffle == "local" else bool(choices.shuffle)
+        self.memory = checks.byte_count(choices.memory, "memory", 1)
+        self.drop_last = bool(choices.drop_last)
+        rank, world_size = choices.rank, choices.world_size
         self._rank = None if rank is None else checks.integer(rank, "rank", 0)
         self._world_size = None if world_size is None else checks.integer(world_size, "world_size")
-        self.epochs = Epochs(checks.integer(seed, "seed", 0))
+        self.epochs = Epochs(checks.integer(choices.seed, "seed", 0))
+        self.drawing = Drawing(parts, choices.weights, choices.balance, choices.samples, self.apart)
         self._has_warned = False
         if not len(self):
             raise ArgumentError(
-                f"drop_last leaves no batch of {batch_size}: there are {len(source.samples)} "
-                f"windows for {self._ranks()[1]} ranks."
+                f"drop_last leaves no batch of {choices.batch_size}: there are "
+                f"{sum(self.drawing.totals)} windows for {self._ranks()[1]} ranks."
             )
+        for group, count in enumerate(self._batch_counts()):
+            if not count and self.drawing.shares[group] and parts.names:
+                logger.warning(
+                    "%r gets too few samples for a batch, so it is never read.", parts.names[group]
+                )
 
     def __len__(self) -> int:
-        total, world_size = len(self.source.samples), self._ranks()[1]
-        size = samples_per_rank(total, world_size, self.batch_size, self.drop_last)
-        return -(-size // self.batch_size)
+        return sum(self._batch_counts())
+
+    def _batch_counts(self) -> list[int]:
+        world_size, groups = (
+            self._ranks()[1],
+            zip(self.drawing.totals, self.batch_sizes, strict=True),
+        )
+        return [batches_per_rank(total, world_size, size, self.drop_last) for total, size in groups]
 
     def _ranks(self) -> tuple[int, int]:
         """Looked up each time, since the process group may be set up after the loader."""
@@ -105,56 +135,100 @@ class Schedule:
     def next_pass(self) -> Iterator[Pass]:
         """The pass counts as finished unless an exception, such as `GeneratorExit`, ends it."""
         rank, world_size = self._ranks()
-        sizes, lanes = (world_size, self.batch_size, self.drop_last), self._lanes(world_size)
         progress = self.epochs.begin()
         try:
             position = progress.position
-            if not position.stages or position.stages[-1][:3] != sizes:
-                position.stages.append(Stage(*sizes, lanes))
-            counts = self.source.samples.counts
-            order = EpochOrder(np.cumsum(counts), self.shuffle, position.seed, position.epoch)
-            current = Pass(progress, order, rank)
-            if current.starts is not None and len(current.samples):
-                self._check_mixing(current.samples)
+            draws = Draws(self.drawing, position.seed, position.epoch)
+            begin = self._order if position.version == state.VERSION else self._order_v1
+            current = Pass(progress, draws, *begin(position, draws, rank, world_size))
+            if current.has_lanes and not self.apart:
+                self._check_mixing(current)
             yield current
             self.epochs.finish(progress)
         finally:
             self.epochs.end(progress)
 
+    def _order(
+        self, position: Position, draws: Draws, rank: int, world_size: int
+    ) -> tuple[RankOrder, bool]:
+        stages, sizes = position.stages, (world_size, self.batch_sizes, self.drop_last)
+        if not stages or stages[-1][:3] != sizes:
+            lanes = (self._lanes(draws, group, world_size) for group in range(len(draws.groups)))
+            stages.append(Stage(*sizes, tuple(lanes)))
+        order = RankOrder(draws.groups, self.shuffle, draws.seed_and_epoch, stages, rank)
+        return order, any(stages[0].lanes)
+
+    def _order_v1(
+        self, position: Position, draws: Draws, rank: int, world_size: int
+    ) -> tuple[order_v1.StoredOrder, bool]:
+        stages, sizes = position.stages, (world_size, self.batch_sizes[0], self.drop_last)
+        if not stages or stages[-1][:3] != sizes:
+            stages.append(order_v1.Stage(*sizes, self._lanes(draws, 0, world_size)))
+        ends = np.cumsum(draws.groups[0].counts)
+        share = order_v1.EpochOrder(ends, self.shuffle, *draws.seed_and_epoch).share(stages, rank)
+        return order_v1.StoredOrder(share, stages[-1]), share.starts is not None
+
     def router(self, current: Pass, cores: int) -> Router:
         """Return how the work of a pass is dealt out."""
-        source = self.source
-        if current.starts is not None:
-            gaps = {name: cost.gap for name, cost in self._costs.items()}
-            return InLanes(source, current.samples, current.starts, gaps, current.seed_and_epoch)
+        parts = self.parts
+        if current.has_lanes:
+            gaps = [{name: cost.gap for name, cost in own.items()} for own in self._costs]
+            return InLanes(parts, gaps, current.keys_at)
         if self.shuffle:
-            return Scattered(list(source.reader.decodes))
-        threads = thread_count(cores, source.reader.index.is_remote)
-        if threads == 1:
-            return InOrder(source, len(source.samples))
-        cheap = math.ceil(cut_cost(self._costs, source.samples.stride) / _WASTE_IN_ORDER)
-        return InOrder(source, max(cheap, self.batch_size // threads))
+            return Scattered(parts)
+        threads, lengths = thread_count(cores, parts.is_remote), []
+        for part, (_, samples, _) in enumerate(parts.sources):
+            if threads == 1:
+                lengths.append(len(samples))
+                continue
+            cheap = math.ceil(cut_cost(self._costs[part], samples.stride) / _WASTE_IN_ORDER)
+            lengths.append(max(cheap, max(self.batch_sizes) // threads))
+        return InOrder(parts, lengths)
 
     @functools.cached_property
-    def _costs(self) -> dict[str, ColumnCost]:
-        costs = budget.column_costs(self.source)
-        if self.shuffle != "local":
-            return costs
-        room = budget.for_lanes(self.source, costs, self.batch_size, self.memory)
-        return with_gaps(costs, self.source.samples.stride, self.batch_size, room)
+    def _costs(self) -> list[dict[str, ColumnCost]]:
+        found, batch = [], max(self.batch_sizes)
+        for part, source in enumerate(self.parts.sources):
+            costs = budget.column_costs(source) if self.drawing.shares[part] else {}
+            if self.shuffle == "local":
+                room = budget.for_lanes(budget.sample_bytes(source, costs) * batch, self.memory)
+                costs = with_gaps(costs, source.samples.stride, batch, room)
+            found.append(costs)
+        return found
 
-    def _lanes(self, world_size: int) -> Lanes | None:
+    def _lanes(self, draws: Draws, group: int, world_size: int) -> Lanes | None:
         """Return the local shuffle's layout, or None if there is none or nothing to decode."""
-        if self.shuffle != "local" or not self._costs:
+        if self.shuffle != "local" or not any(self._costs):
             return None
-        samples, batch = self.source.samples, self.batch_size
-        room = budget.for_lanes(self.source, self._costs, batch, self.memory)
-        return plan_lanes(self._costs, samples.stride, samples.counts, world_size, batch, room)
+        sources, shares, total = self.parts.sources, self.drawing.shares, sum(self.drawing.totals)
+        own = [part for part in self.drawing.groups[group] if shares[part]]
+        whole, demands = sum(shares[part] for part in own), []
+        for part in own:
+            samples = sources[part].samples
+            density = min(shares[part] * total / len(samples), DRAWS_A_SWEEP)  # Draws a sample.
+            demands.append(
+                Demand(self._costs[part], samples.stride / density, shares[part] / whole)
+            )
+        batch_bytes = max(
+            budget.sample_bytes(sources[part], self._costs[part]) * size
+            for members, size in zip(self.drawing.groups, self.batch_sizes, strict=True)
+            for part in members
+        )
+        room = int(budget.for_lanes(batch_bytes, self.memory) * whole)
+        counts = draws.groups[group].counts
+        return plan_lanes(
+            demands or [Demand({}, 1)], counts, world_size, self.batch_sizes[group], room
+        )
 
-    def _check_mixing(self, order: Int64s) -> None:
+    def _check_mixing(self, current: Pass) -> None:
         if self._has_warned:
             return
-        found, uniform = mixing(order, self.source.samples.counts, self.batch_size)
+        some = [
+            each.draws for each in itertools.islice(current.order.batches(), _BATCHES_LOOKED_AT)
+        ]
+        if not some:
+            return
+        found, uniform = mixing(some, current.draws.groups[0].counts)
         if found < _POOR_MIXING * uniform:
             self._has_warned = True
             logger.warning(
@@ -166,10 +240,22 @@ class Schedule:
 
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
-        return state.identity(self.source)
+        return state.identity(self.parts) | {
+            "draws": self.drawing.settings,
+            "shuffle": self.shuffle,
+        }
 
     def state_dict(self) -> dict[str, Any]:
-        return state.save(self.epochs.shown, self.shuffle, self._identity)
+        return state.save(self.epochs.shown, self._identity)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self.epochs.choose(state.load(saved, self.shuffle, self._identity))
+        self.epochs.choose(state.load(saved, self._identity))
+
+
+def _batch_sizes(given: BatchSize, parts: Parts) -> tuple[int, ...]:
+    if not isinstance(given, Mapping):
+        return (checks.integer(given, "batch_size"),)
+    if parts.names is None:
+        raise ArgumentError("A batch_size for each dataset needs a Mixture. Pass one number.")
+    sizes = checks.for_each(given, parts.names, "batch_size")
+    return tuple(checks.integer(size, "batch_size") for size in sizes)

@@ -1,9 +1,12 @@
 """All that the engine needs from a dataset."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
+from paimon_video.arrays import Int64s
 from paimon_video.loading.functions import Functions
 from paimon_video.loading.reader import RowReader
 from paimon_video.options import Augment
@@ -39,3 +42,48 @@ class SampleSource(NamedTuple):
     reader: RowReader
     samples: Samples
     format: SampleFormat
+
+
+class Parts:
+    """The sources that one loader reads: a dataset's, or those of a mixture.
+
+    Samples are numbered through all of them.
+
+    Args:
+        names: None for a dataset that is no mixture.
+        shares: of the draws, if they are not to follow the sizes.
+        renames: for each source, its fields that have other names in a batch.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[SampleSource],
+        names: Sequence[str] | None = None,
+        shares: Sequence[float] | None = None,
+        renames: Sequence[Mapping[str, str]] | None = None,
+    ) -> None:
+        self.sources, self.names, self.shares = sources, names, shares
+        self.renames = renames or [{} for _ in sources]
+        self.readers = [source.reader for source in sources]
+        self.edges: Int64s = np.cumsum([0, *(len(source.samples) for source in sources)])
+        self.is_remote = any(reader.index.is_remote for reader in self.readers)
+        self.decodes = [options for reader in self.readers for options in reader.decodes.values()]
+        self.layout: Any = None  # A mixture's, once `layout_of` has found it.
+
+    def __len__(self) -> int:
+        return int(self.edges[-1])
+
+    def split(self, indices: Int64s) -> Iterator[tuple[int, Int64s | slice, Int64s]]:
+        """Yield each source that has some of these samples, which those are, and its numbers."""
+        if len(self.sources) == 1:
+            yield 0, slice(None), indices
+            return
+        owners = self.edges.searchsorted(indices, "right") - 1
+        order = np.argsort(owners, kind="stable")
+        parts, starts = np.unique(owners[order], return_index=True)
+        for part, places in zip(parts.tolist(), np.split(order, starts[1:]), strict=True):
+            yield part, places, indices[places] - self.edges[part]
+
+    def own_column(self, part: int, name: str) -> str:
+        """Return what a source calls the column that has `name` in a batch."""
+        return next((old for old, new in self.renames[part].items() if new == name), name)

@@ -1,5 +1,10 @@
-"""Where a job stands, as the plain JSON that a checkpoint holds."""
+"""Where a job stands, as the plain JSON that a checkpoint holds.
 
+Version 1 has no weights and no mixtures, and other orders. Such a state is kept, and saved again as
+version 1, until its epoch ends.
+"""
+
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,27 +14,41 @@ import xxhash
 from paimon_video import checks
 from paimon_video.entries import Entries
 from paimon_video.errors import ArgumentError
-from paimon_video.loading.source import SampleSource
+from paimon_video.loading.source import Parts, SampleSource
+from paimon_video.sampling import order_v1
 from paimon_video.sampling.lanes import Lanes
-from paimon_video.sampling.order import Shuffle, Stage
+from paimon_video.sampling.order import Stage
 
-VERSION = 1
+VERSION = 2
 _MOST_RANKS = 1 << 20
+_IN_WORDS = {
+    "offsets": "other columns or offsets",
+    "anchors": "other anchors",
+    "spans": "other segments",
+}
 
 
 @dataclass
 class Position:
     seed: int
     epoch: int
-    stages: list[Stage] = field(default_factory=list)
+    stages: list[Any] = field(default_factory=list)  # Of its version's kind.
+    version: int = VERSION
 
 
 def _digest(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(repr(value).encode())
 
 
-def identity(source: SampleSource) -> dict[str, Any]:
+def identity(parts: Parts) -> dict[str, Any]:
     """Return what must be the same for a sample's number to mean the same rows."""
+    if parts.names is None:
+        return _identity(parts.sources[0])
+    named = zip(parts.names, parts.sources, strict=True)
+    return {"datasets": [{"name": name, **_identity(source)} for name, source in named]}
+
+
+def _identity(source: SampleSource) -> dict[str, Any]:
     index = source.reader.index
     sequences = index.sequences
     return {
@@ -49,69 +68,123 @@ def identity(source: SampleSource) -> dict[str, Any]:
     }
 
 
-def save(position: Position, shuffle: Shuffle, own: Mapping[str, Any]) -> dict[str, Any]:
-    stages = [
-        {**stage._asdict(), "lanes": stage.lanes and stage.lanes._asdict()}
-        for stage in position.stages
-    ]
-    order = {"shuffle": shuffle, "seed": position.seed, "epoch": position.epoch, "stages": stages}
-    return {"version": VERSION, **own, "windows": dict(own["windows"]), **order}
+def save(position: Position, own: Mapping[str, Any]) -> dict[str, Any]:
+    place = {"seed": position.seed, "epoch": position.epoch, "stages": _as_json(position.stages)}
+    return {"version": position.version, **copy.deepcopy(dict(own)), **place}
 
 
-def load(saved: Mapping[str, Any], shuffle: Shuffle, own: Mapping[str, Any]) -> Position:
-    state = Entries(saved, "The state from WindowLoader.state_dict()", ArgumentError)
-    if state.any("version") != VERSION:
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        return {name: _as_json(item) for name, item in value._asdict().items()}
+    return list(map(_as_json, value)) if isinstance(value, list | tuple) else value
+
+
+def _entries(value: Any, what: str) -> Entries:
+    return Entries(value, f"{what} from WindowLoader.state_dict()", ArgumentError)
+
+
+def load(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Position:
+    state = _entries(saved, "The state")
+    if (version := state.any("version")) not in (1, VERSION):
         raise ArgumentError(
-            f"This loader state has version {state.any('version')!r}, but this release reads "
+            f"This loader state has version {version!r}, but this release reads up to "
             f"version {VERSION}. Upgrade paimon_video."
         )
-    _check_same(state, shuffle, own)
-    stages = (
-        Entries(stage, "A stage of the state", ArgumentError) for stage in state.of("stages", list)
+    _check_datasets(state, own)
+    plain = {"samples": state.values.get("samples"), "weights": None, "apart": False}
+    _check_draws(
+        _entries(plain, "The state") if version == 1 else state.object("draws"), own["draws"]
     )
-    return Position(
-        checks.integer(state.any("seed"), "The state's seed", 0),
-        checks.integer(state.any("epoch"), "The state's epoch", 0),
-        [_stage(stage, shuffle, own["samples"]) for stage in stages],
-    )
-
-
-def _check_same(state: Entries, shuffle: Shuffle, own: Mapping[str, Any]) -> None:
-    if state.any("snapshot") != own["snapshot"]:
-        number = state.any("snapshot_id")
-        raise ArgumentError(
-            f"The state was saved at snapshot {number} of {state.any('table')}, but this "
-            f"dataset reads another one: snapshot {own['snapshot_id']} of {own['table']}. Build it "
-            f"from table.scan(snapshot_id={number}), or from a tag on that snapshot. "
-            "If that snapshot was rolled back or has expired, start afresh with set_epoch()."
-        )
-    for name, value in own["windows"].items():
-        if (theirs := state.object("windows").any(name)) != value:
-            saved = f"{name}={theirs!r}, not {value!r}"
-            raise ArgumentError(
-                "The state was saved with other window settings: "
-                f"{'other columns or offsets' if name == 'offsets' else saved}. "
-                "Build the dataset with the arguments of the run that saved it."
-            )
-    if state.any("rows") != own["rows"]:
-        raise ArgumentError(
-            f"The state was saved over other rows ({state.any('samples')} windows; this dataset "
-            f"has {own['samples']}). Use the filter and gaps= of the run that saved it."
-        )
-    if state.any("shuffle") != shuffle:
+    if state.any("shuffle") != own["shuffle"]:
         raise ArgumentError(
             f"The state was saved with shuffle={state.any('shuffle')!r}. Pass that to the loader."
         )
+    stages = [_entries(stage, "A stage") for stage in state.of("stages", list)]
+    return Position(
+        checks.integer(state.any("seed"), "The state's seed", 0),
+        checks.integer(state.any("epoch"), "The state's epoch", 0),
+        [(_stage_v1 if version == 1 else _stage)(stage, own) for stage in stages],
+        int(version),
+    )
 
 
-def _stage(saved: Entries, shuffle: Shuffle, samples: int) -> Stage:
-    lanes = None
-    if shuffle == "local" and saved.any("lanes"):
-        lanes = Lanes(*(saved.object("lanes").whole(name, 1) for name in Lanes._fields))
+def _check_datasets(state: Entries, own: Mapping[str, Any]) -> None:
+    listed = state.of("datasets", list) if "datasets" in state.values else []
+    theirs, ours = [_entries(each, "A dataset") for each in listed], own.get("datasets", [])
+    names = [each.any("name") for each in theirs], [each["name"] for each in ours]
+    if names[0] != names[1]:
+        then, now = (f"a mixture of {each}" if each else "a single dataset" for each in names)
+        raise ArgumentError(f"The state was saved over {then}, and this loader reads {now}.")
+    if not ours:
+        _check_dataset(state, own, "this dataset")
+    for saved, dataset in zip(theirs, ours, strict=True):
+        _check_dataset(saved, dataset, f"the dataset {dataset['name']!r}")
+
+
+def _check_dataset(state: Entries, own: Mapping[str, Any], which: str) -> None:
+    if state.any("snapshot") != own["snapshot"]:
+        number = state.any("snapshot_id")
+        raise ArgumentError(
+            f"The state was saved at snapshot {number} of {state.any('table')}, but {which} "
+            f"reads another one: snapshot {own['snapshot_id']} of {own['table']}. Build it "
+            f"from table.scan(snapshot_id={number}), or from a tag on that snapshot. "
+            "If that snapshot was rolled back or has expired, start afresh with set_epoch()."
+        )
+    saved = state.object("windows").values
+    for name in {**own["windows"], **saved}:
+        if (theirs := saved.get(name)) != (ours := own["windows"].get(name)):
+            raise ArgumentError(
+                f"The state was saved with other window settings than {which} has: "
+                f"{_IN_WORDS.get(name) or f'{name}={theirs!r}, not {ours!r}'}. "
+                "Build the dataset with the arguments of the run that saved it."
+            )
+    if state.any("rows") != own["rows"] or state.any("samples") != own["samples"]:
+        raise ArgumentError(
+            f"The state was saved over other rows ({state.any('samples')} windows; {which} "
+            f"has {own['samples']}). Use the filter and gaps= of the run that saved it."
+        )
+
+
+def _check_draws(saved: Entries, own: Mapping[str, Any]) -> None:
+    problems = {
+        "weights": "with other weights or another balance",
+        "samples": f"with samples={saved.any('samples')!r}",
+        "apart": f"with {'one batch_size' if own['apart'] else 'a batch_size for each dataset'}",
+    }
+    for name, problem in problems.items():
+        if saved.any(name) != own[name]:
+            raise ArgumentError(
+                f"The state was saved {problem}, so its epoch has other samples. Pass what that "
+                "run did, or start afresh with set_epoch()."
+            )
+
+
+def _lanes(saved: Any, own: Mapping[str, Any]) -> Lanes | None:
+    if own["shuffle"] != "local" or not saved:
+        return None
+    return Lanes(*(_entries(saved, "A stage").whole(name, 1) for name in Lanes._fields))
+
+
+def _stage(saved: Entries, own: Mapping[str, Any]) -> Stage:
+    groups = len(own["datasets"]) if own["draws"]["apart"] else 1
+    for name in ("batch_sizes", "lanes"):
+        if len(saved.of(name, list)) != groups:
+            raise saved.wrong(name, f"a list of {groups}")
+    sizes = (_entries({"batch_size": size}, "A stage") for size in saved.any("batch_sizes"))
     return Stage(
+        world_size=saved.whole("world_size", 1, _MOST_RANKS),
+        batch_sizes=tuple(size.whole("batch_size", 1) for size in sizes),
+        drop_last=bool(saved.any("drop_last")),
+        lanes=tuple(_lanes(each, own) for each in saved.any("lanes")),
+        batches=saved.whole("batches", 0, own["draws"]["samples"]),
+    )
+
+
+def _stage_v1(saved: Entries, own: Mapping[str, Any]) -> order_v1.Stage:
+    return order_v1.Stage(
         world_size=saved.whole("world_size", 1, _MOST_RANKS),
         batch_size=saved.whole("batch_size", 1),
         drop_last=bool(saved.any("drop_last")),
-        lanes=lanes,
-        batches=saved.whole("batches", 0, samples),
+        lanes=_lanes(saved.any("lanes"), own),
+        batches=saved.whole("batches", 0, own["samples"]),
     )

@@ -1,4 +1,4 @@
-"""Statistics of numbers and of pixels."""
+"""Statistics of pixels."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,31 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paimon_video.arrays import Int64s
+from paimon_video.loading.figures import QUANTILES, Stats, figure_names
 from paimon_video.loading.read import read_rows
 from paimon_video.loading.reader import RowReader
-
-QUANTILES = 0.01, 0.1, 0.5, 0.9, 0.99
-
-Stats = dict[str, NDArray[Any]]
-
-
-def _names(quantiles: Sequence[float]) -> list[str]:
-    return ["min", "max", "mean", "std", *(f"q{100 * level:02g}" for level in quantiles)]
-
-
-def describe(values: NDArray[Any], quantiles: Sequence[float] = QUANTILES) -> Stats:
-    """Describe `[N, ...]` values along their first axis. A scalar's figures have shape `[1]`."""
-    if not len(values):
-        return {**dict.fromkeys(_names(quantiles), np.full(1, np.nan)), "count": np.array([0])}
-    flat = values.reshape(len(values), -1)
-    step = max(1, (1 << 24) // len(values))  # Bounds the copies in float64.
-    parts = []
-    for start in range(0, flat.shape[1], step):
-        part = np.ascontiguousarray(flat[:, start : start + step].T, np.float64)
-        moments = part.min(1), part.max(1), part.mean(1), part.std(1)
-        parts.append([*moments, *np.quantile(part, quantiles, axis=1)])
-    figures = np.concatenate(parts, axis=1).reshape(-1, *(values.shape[1:] or (1,)))
-    return {**dict(zip(_names(quantiles), figures, strict=True)), "count": np.array([len(values)])}
 
 
 class PixelCounts:
@@ -69,7 +47,7 @@ class PixelCounts:
             ranks = np.multiply(quantiles, ends[-1] - 1)
             low, high = (values[ends.searchsorted(r, "right")] for r in (ranks, np.ceil(ranks)))
             rows.append([values[0], values[-1], mean, std, *(low + (high - low) * (ranks % 1))])
-        figures = zip(_names(quantiles), np.transpose(rows)[:, :, None, None], strict=True)
+        figures = zip(figure_names(quantiles), np.transpose(rows)[:, :, None, None], strict=True)
         return {**dict(figures), "count": np.array([self._frames])}
 
 

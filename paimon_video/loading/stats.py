@@ -1,18 +1,23 @@
 """What a loader has done, and what that cost."""
 
+import itertools
 import time
 from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 
 class Stats:
     """Times the training loop. The counts of work come from the pipeline, as running totals."""
 
-    def __init__(self, totals: Counter[str]) -> None:
+    def __init__(self, totals: Counter[str], names: Sequence[str] | None) -> None:
+        self._names = names
         self.reset(totals)
 
     def reset(self, totals: Counter[str]) -> None:
         self._before = totals
-        self._samples = self._batches = 0
+        self._by_source = Counter[int]()
+        self._batches = 0
         self._seconds = self._waited = 0.0
         self._counted_until = time.perf_counter()
 
@@ -20,20 +25,20 @@ class Stats:
         """Leave out the time between two passes."""
         self._counted_until = now
 
-    def count_batch(self, samples: int, asked_at: float) -> None:
+    def count_batch(self, samples: Mapping[int, int], asked_at: float) -> None:
         now = time.perf_counter()
         self._seconds += now - self._counted_until
         self._waited += now - asked_at
         self._counted_until = now
-        self._samples += samples
+        self._by_source.update(samples)
         self._batches += 1
 
-    def report(self, totals: Counter[str], decoders_open: int) -> dict[str, float]:
-        counts = totals - self._before
-        return {
-            "samples": self._samples,
+    def report(self, totals: Counter[str], decoders_open: int) -> dict[str, Any]:
+        counts, samples = totals - self._before, self._by_source.total()
+        report: dict[str, Any] = {
+            "samples": samples,
             "batches": self._batches,
-            "samples_per_second": self._samples / self._seconds if self._seconds else 0.0,
+            "samples_per_second": samples / self._seconds if self._seconds else 0.0,
             "seconds": self._seconds,
             "wait_seconds": self._waited,
             "frames_delivered": counts["frames_delivered"],
@@ -45,3 +50,7 @@ class Stats:
             "cache_misses": counts["cache_misses"],
             "decoders_open": decoders_open,
         }
+        if self._names is not None:
+            by_name = zip(self._names, itertools.count())
+            report["shares"] = {name: self._by_source[n] / max(samples, 1) for name, n in by_name}
+        return report

@@ -17,10 +17,13 @@ class ProcessLocal(Generic[T]):
 
     def get(self) -> T:
         pid = os.getpid()
-        if pid not in self._by_pid:
+        if (value := self._by_pid.get(pid)) is None:
             # No lock, which a fork could inherit held. Of two racing threads, the first wins.
-            self._by_pid.setdefault(pid, self._build())
-        return self._by_pid[pid]
+            value = self._by_pid.setdefault(pid, self._build())
+        return value
+
+    def forget(self) -> None:
+        self._by_pid.pop(os.getpid(), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessLocal, (self._build,)

@@ -1,11 +1,14 @@
 """Progress bars."""
 
-from collections.abc import Iterable, Iterator
-from typing import Literal, TypeVar
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, TypeVar
 
 from tqdm.auto import tqdm
 
 T = TypeVar("T")
+
+_SECONDS_UNSEEN = 2
 
 
 def with_progress(
@@ -14,3 +17,15 @@ def with_progress(
     """Show a bar while `items` are taken, if there is a `label`."""
     # Even a disabled bar would start tqdm's monitor thread.
     yield from tqdm(items, label, total, leave=False) if label else items
+
+
+@contextlib.contextmanager
+def counting(label: str | Literal[False], total: int, unit: str) -> Iterator[Callable[[int], Any]]:
+    """Yield what to call with each amount done. A bar appears once the work has proved long."""
+    if not label:
+        yield lambda amount: None
+        return
+    with tqdm(
+        None, label, total, leave=False, unit=f" {unit}", unit_scale=True, delay=_SECONDS_UNSEEN
+    ) as bar:
+        yield bar.update

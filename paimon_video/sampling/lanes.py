@@ -3,16 +3,15 @@
 Episodes are cut into long *blocks*, and the blocks are shuffled and laid end to end. That line is
 cut into *lanes*. Each lane is read forward, so it needs only a decoder or a few frames in memory,
 and all lanes advance together, so each batch draws on as many as it can. Memory that is left over
-shuffles each lane within *chunks*.
+shuffles each block within *chunks*. This module chooses those sizes.
 """
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from paimon_video.arrays import Int64s
 
@@ -24,7 +23,6 @@ _AVERAGE_FILL = 0.6  # Lanes at random places in their GOPs hold half of one, gi
 _LANES_ENOUGH_PER_BATCH_SAMPLE = 2
 _WORTH_A_CUT = 0.75  # Of the memory that a lane needs without it.
 _MOST_GAPS_TRIED = 16
-_BATCHES_LOOKED_AT = 64
 
 
 class Lanes(NamedTuple):
@@ -61,7 +59,7 @@ def spans_of(offsets: tuple[int, ...], gap: int | None) -> Int64s:
 
 
 def with_gaps(
-    columns: Mapping[str, ColumnCost], stride: int, batch: int, budget: int
+    columns: Mapping[str, ColumnCost], stride: float, batch: int, budget: int
 ) -> dict[str, ColumnCost]:
     """Read distant offsets as stretches of their own, where holding all between them mixes badly.
 
@@ -81,7 +79,15 @@ def with_gaps(
     return best
 
 
-def cut_cost(columns: Mapping[str, ColumnCost], stride: int) -> float:
+class Demand(NamedTuple):
+    """What the draws of one dataset ask of decoding."""
+
+    columns: Mapping[str, ColumnCost]
+    stride: float  # Rows from one draw's anchor to the next's.
+    share: float = 1.0  # Of all draws.
+
+
+def cut_cost(columns: Mapping[str, ColumnCost], stride: float) -> float:
     """Return how many samples' worth of decoding is wasted by starting in the middle of a video."""
     wasted = (
         column.gop / 2 + _shared(span, stride)
@@ -91,12 +97,12 @@ def cut_cost(columns: Mapping[str, ColumnCost], stride: int) -> float:
     return max(1.0, max(wasted, default=0) / stride)
 
 
-def _shared(span: list[int], stride: int) -> int:
+def _shared(span: list[int], stride: float) -> float:
     """Return the frames that one sample leaves for the next."""
     return max(span[-1] - span[0] + 1 - stride, 0)
 
 
-def _lane_bytes(columns: Mapping[str, ColumnCost], stride: int, fill: float) -> float:
+def _lane_bytes(columns: Mapping[str, ColumnCost], stride: float, fill: float) -> float:
     total = 1.0
     for column in columns.values():
         for span in column.spans():
@@ -107,82 +113,36 @@ def _lane_bytes(columns: Mapping[str, ColumnCost], stride: int, fill: float) -> 
     return total
 
 
+def _sample_bytes(columns: Mapping[str, ColumnCost], stride: float) -> float:
+    """Return the bytes of the pictures that each further sample brings."""
+    spans = ((column, span) for column in columns.values() for span in column.spans())
+    return 1 + sum(min(stride, len(span)) * column.picture_bytes for column, span in spans)
+
+
 def plan_lanes(
-    columns: Mapping[str, ColumnCost],
-    stride: int,
-    counts: Int64s,
-    ranks: int,
-    batch: int,
-    budget: int,
+    demands: Sequence[Demand], counts: Int64s, ranks: int, batch: int, budget: int
 ) -> Lanes:
     """Return the best-mixed order whose lanes fit in `budget` bytes on each rank."""
-    waste = cut_cost(columns, stride)
-    per_sample = 1 + sum(
-        min(stride, len(span)) * column.picture_bytes
-        for column in columns.values()
-        for span in column.spans()
-    )
+    waste = max(cut_cost(columns, stride) for columns, stride, _ in demands)
+    per_sample = sum(share * _sample_bytes(columns, stride) for columns, stride, share in demands)
     block = math.ceil(waste / _WASTE_ON_BLOCKS)
     samples_per_cut = math.ceil(waste / _WASTE_ON_LANES)
     cuts = int(counts.sum()) // ranks // samples_per_cut
     blocks = int(np.ceil(counts / block).sum()) // ranks
     for fill in (_AVERAGE_FILL, 1.0):
-        per_lane = _lane_bytes(columns, stride, fill)
+        per_lane = sum(
+            share * _lane_bytes(columns, stride, fill) for columns, stride, share in demands
+        )
         lanes = max(1, min(int(budget / per_lane), _LANES_PER_BATCH_SAMPLE * batch, cuts + blocks))
         if lanes <= cuts:  # Otherwise lanes begin where episodes do, and fill up all at once.
             break
     chunk = 1 + max(0, int((budget / lanes - per_lane) / per_sample))
-    return Lanes(lanes, block, min(chunk, int(counts.sum())), samples_per_cut)
+    return Lanes(lanes, block, max(1, min(chunk, int(counts.sum()))), samples_per_cut)
 
 
-def mixing(order: Int64s, counts: Int64s, batch: int) -> tuple[float, float]:
-    """Return the sequences in a usual batch of `order`, and in one of a uniform shuffle."""
-    batch = min(batch, len(order))
-    firsts = np.linspace(0, len(order) - batch, _BATCHES_LOOKED_AT).astype(np.int64)
-    sequences = np.cumsum(counts).searchsorted(order[firsts[:, None] + np.arange(batch)], "right")
-    found = 1 + (np.diff(np.sort(sequences)) != 0).sum(axis=1).mean()
-    return float(found), float((1 - (1 - counts / counts.sum()) ** batch).sum())
-
-
-def shuffle_blocks(
-    samples: Int64s, sequence_ends: Int64s, lanes: Lanes, random: np.random.RandomState
-) -> tuple[Int64s, NDArray[np.bool_]]:
-    """Return the sorted `samples` block by block, and where each block begins."""
-    sequences = np.searchsorted(sequence_ends, samples, side="right")
-    counts = np.diff(sequence_ends, prepend=0)
-    # Long episodes are cut elsewhere each epoch. One that fits in a block stays whole.
-    shifts = (random.random_sample(len(counts)) * lanes.block).astype(np.int64)
-    shifts = np.where(counts > lanes.block, shifts, 0) - (sequence_ends - counts)
-    blocks = (samples + shifts[sequences]) // lanes.block
-    begins = np.r_[True, (np.diff(blocks) != 0) | (np.diff(sequences) != 0)]
-    ids = np.cumsum(begins) - 1
-    order = np.argsort(random.permutation(int(ids[-1]) + 1)[ids], kind="stable")
-    return samples[order], begins[order]
-
-
-def interleave(
-    samples: Int64s, begins: NDArray[np.bool_], lanes: Lanes, random: np.random.RandomState
-) -> tuple[Int64s, Int64s]:
-    """Return one rank's samples in reading order, and the first of each run that one lane reads."""
-    total = len(samples)
-    count = min(lanes.lanes, total)
-    places = (np.arange(count) + random.uniform(-0.25, 0.25, count)) * total / count
-    bounds = np.clip(np.round(places).astype(np.int64), 0, total - 1)
-    bounds[0] = 0
-    # Bounds beyond the cuts that we can afford move to the nearest beginning of a block.
-    edges = np.r_[0, np.flatnonzero(begins[1:]) + 1, total]
-    after = np.searchsorted(edges, bounds, side="right")
-    nearest = edges[after - (bounds - edges[after - 1] <= edges[after] - bounds)]
-    bounds = np.where(random.permutation(count) < total // lanes.samples_per_cut, bounds, nearest)
-    bounds = np.unique(bounds[bounds < total])
-
-    lengths = np.diff(bounds, append=total)
-    lane = np.repeat(np.arange(len(bounds)), lengths)
-    step = np.arange(total) - bounds[lane]
-    phases = (random.random_sample(len(bounds)) * lanes.chunk).astype(np.int64)
-    chunks = np.where(lengths[lane] > lanes.chunk, (step + phases[lane]) // lanes.chunk, 0)
-    shuffled = samples[np.lexsort((random.random_sample(total), chunks, lane))]
-    times = (step + random.random_sample(total)) / lengths[lane]
-    return shuffled[np.argsort(times, kind="stable")], np.sort(
-        samples[np.union1d(edges[:-1], bounds)]
-    )
+def mixing(batches: Sequence[Int64s], counts: Int64s) -> tuple[float, float]:
+    """Return the sequences in one of these batches of draws, and in one of a uniform shuffle."""
+    ends, size = np.cumsum(counts), len(batches[0])
+    whole = (batch for batch in batches if len(batch) == size)
+    found = np.mean([len(np.unique(ends.searchsorted(batch, "right"))) for batch in whole])
+    return float(found), float((1 - (1 - counts / counts.sum()) ** size).sum())

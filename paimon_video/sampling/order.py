@@ -1,16 +1,26 @@
-"""Which samples each rank reads in an epoch, and in which order.
+"""Which draws each rank reads in an epoch, and in which order. Nothing is stored for each draw.
 
-A checkpoint stores only the inputs of these functions, so their results must never change. That
-is also why they use `RandomState`, whose stream NumPy keeps the same in all versions.
+A *draw* is one coming of a sample. Without weights, draw n is sample n. The draws lie in a line.
+Each rank takes a part of it, cuts that into lanes, and reads from the front of all its lanes. So
+what is left of an epoch is a few intervals of the line, which other ranks can share out again.
+
+A *group* of draws has a line and a batch size of its own. There is only one, unless each batch is
+to come from one dataset of a mixture.
+
+Loader states hold only the inputs of this module, so its results must never change.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from paimon_video.arrays import Int64s
-from paimon_video.sampling.lanes import Lanes, interleave, shuffle_blocks
+from paimon_video.arrays import Int64s, overlaps, starts_of
+from paimon_video.sampling.draws import Words, fractions, hashed, key_of
+from paimon_video.sampling.lanes import Lanes
+from paimon_video.sampling.lines import Blocks, Line, Straight, Uniform
+from paimon_video.sampling.turns import Turns
 
 Shuffle = bool | Literal["local"]
 
@@ -19,58 +29,192 @@ class Stage(NamedTuple):
     """A stretch of an epoch. A new one begins when a job resumes with other sizes."""
 
     world_size: int
-    batch_size: int
+    batch_sizes: tuple[int, ...]  # For each group.
     drop_last: bool
-    lanes: Lanes | None
+    lanes: tuple[Lanes | None, ...]  # Likewise. Those of the first stage also shape the lines.
     batches: int = 0  # Consumed by each rank.
 
 
-class Share(NamedTuple):
-    samples: Int64s
-    # For the local shuffle: the samples from one of these to the next are read by one lane.
-    starts: Int64s | None = None
+class Group(NamedTuple):
+    """For each of its sequences: the draws, and the sweeps that the local shuffle takes."""
+
+    counts: Int64s
+    sweeps: Int64s
+
+
+class Dealt(NamedTuple):
+    """Draws in reading order. Draws and places are numbered through all groups."""
+
+    draws: Int64s
+    places: Int64s  # In the line.
+    ends: Int64s  # Where its *run* ends: the places in one block that this lane reads on through.
 
 
 def samples_per_rank(total: int, world_size: int, batch_size: int, drop_last: bool) -> int:
     return total // (world_size * batch_size) * batch_size if drop_last else -(-total // world_size)
 
 
-class EpochOrder:
-    def __init__(self, sequence_ends: Int64s, shuffle: Shuffle, seed: int, epoch: int) -> None:
-        self._ends, self._shuffle = sequence_ends, shuffle
-        self._key = [word for n in (seed % 2**64, epoch % 2**64) for word in divmod(n, 2**32)]
+def batches_per_rank(total: int, world_size: int, batch_size: int, drop_last: bool) -> int:
+    return -(-samples_per_rank(total, world_size, batch_size, drop_last) // batch_size)
 
-    def share(self, stages: Sequence[Stage], rank: int) -> Share:
-        """Return all that `rank` reads in the last of `stages`, padding included."""
-        left: Any = np.arange(
-            self._ends[-1], dtype=np.int32 if self._ends[-1] < 2**31 else np.int64
+
+class _Left:
+    """Intervals of a line. An *offset* counts their places, one interval after another."""
+
+    def __init__(self, starts: Int64s, lengths: Int64s) -> None:
+        self._starts, self._lengths = starts[lengths > 0], lengths[lengths > 0]
+        self._firsts, self.total = starts_of(self._lengths), int(lengths.sum())
+
+    def locate(self, offsets: Int64s) -> tuple[Int64s, Int64s, Int64s]:
+        """Return each offset's place, and where its interval starts and stops."""
+        at = self._firsts.searchsorted(offsets, "right") - 1
+        starts = self._starts[at]
+        return starts + offsets - self._firsts[at], starts, starts + self._lengths[at]
+
+    def only(self, offsets: Int64s, lengths: Int64s) -> "_Left":
+        offsets, lengths = offsets[lengths > 0], lengths[lengths > 0]
+        owners, _, begins = overlaps(self._firsts, offsets, lengths)
+        places, _, stops = self.locate(begins)
+        return _Left(places, np.minimum(stops - places, (offsets + lengths)[owners] - begins))
+
+
+class _Share:
+    """One rank's lanes through what is left of one group's line."""
+
+    def __init__(
+        self, line: Line, left: _Left, stage: Stage, group: int, rank: int, key: Words
+    ) -> None:
+        self._line, self._left = line, left
+        start, stop = (n * left.total // stage.world_size for n in (rank, rank + 1))
+        self._batch_size, lanes = stage.batch_sizes[group], stage.lanes[group]
+        self._size = samples_per_rank(
+            left.total, stage.world_size, self._batch_size, stage.drop_last
         )
-        *earlier, current = stages
-        for number, stage in enumerate(earlier):
-            is_left = np.zeros(self._ends[-1], bool)
-            is_left[left] = True
-            for share in self._deal(left, stage, number, range(stage.world_size)):
-                is_left[share.samples[: stage.batches * stage.batch_size]] = False
-            left = np.flatnonzero(is_left)
-        return next(self._deal(left, current, len(earlier), [rank]))
+        self._bounds = np.array([start, stop])
+        if lanes and isinstance(line, Blocks) and stop > start:
+            self._bounds = self._cut(line, lanes, start, stop, ~key)
+        self._turns = Turns(np.diff(self._bounds), key)
 
-    def _deal(
-        self, samples: Int64s, stage: Stage, number: int, ranks: Sequence[int]
-    ) -> Iterator[Share]:
-        total = len(samples)
-        size = samples_per_rank(total, stage.world_size, stage.batch_size, stage.drop_last)
-        random = np.random.RandomState([*self._key, number])
-        begins = None
-        if stage.lanes and total:
-            samples, begins = shuffle_blocks(samples, self._ends, stage.lanes, random)
-        elif self._shuffle:
-            samples = random.permutation(samples)
-        for rank in ranks:
-            own = slice(*(n * total // stage.world_size for n in (rank, rank + 1)))
-            order, starts = samples[own], None
-            if stage.lanes and begins is not None and len(order):
-                random = np.random.RandomState([*self._key, number, rank])
-                order, starts = interleave(order, begins[own], stage.lanes, random)
-            if len(order) < size:  # Shares differ by one sample at most.
-                order = np.r_[order, order[-1] if len(order) else samples[own.start]]
-            yield Share(order[:size], starts)
+    def _cut(self, line: Blocks, lanes: Lanes, start: int, stop: int, key: Words) -> Int64s:
+        count = min(lanes.lanes, stop - start)
+        chances = fractions(hashed(key, np.arange(2 * count))).reshape(2, count)
+        spots = (np.arange(count) + chances[0] / 2 - 0.25) * (stop - start) / count
+        offsets = np.clip(start + spots.round().astype(np.int64), start, stop - 1)
+        places, lows, highs = self._left.locate(offsets)
+        # A lane begins with a chunk. Those beyond the cuts that we can afford begin with a block.
+        is_cut = np.argsort(chances[1], kind="stable") < (stop - start) // lanes.samples_per_cut
+        before, after = np.where(is_cut, line.chunk_around(places), line.block_around(places))
+        back, on = places - np.maximum(before, lows), np.minimum(after, highs) - places
+        offsets += np.where(back <= on, -back, on)
+        return np.unique(np.r_[start, offsets[1:].clip(start, stop), stop])
+
+    def left_after(self, batches: int) -> tuple[Int64s, Int64s]:
+        """Return the first offset and the length of what each lane then has left."""
+        offsets = self._bounds[:-1] + self._turns.taken(min(batches * self._batch_size, self._size))
+        return offsets, self._bounds[1:] - offsets
+
+    def batches(self, skipped: int) -> Iterator[Int64s]:
+        """Yield the three rows of a `Dealt` for each batch after the first `skipped`."""
+        held, size = np.zeros((3, 0), np.int64), self._batch_size
+        wanted = self._size - skipped * size
+        for dealt in self._dealt(skipped * size) if wanted > 0 else ():
+            held = np.concatenate([held, dealt], axis=1)
+            while wanted and held.shape[1] >= (count := min(size, wanted)):
+                yield held[:, :count]
+                held, wanted = held[:, count:], wanted - count
+
+    def _dealt(self, skipped: int) -> Iterator[Int64s]:
+        total = self._turns.total
+        for lanes, steps in self._turns.after(skipped):
+            yield self._at(self._bounds[lanes] + steps, self._bounds[lanes + 1])
+        if total < self._size:  # Shares differ by one draw at most, so the last comes again.
+            last = self._bounds[:1]
+            for lanes, steps in self._turns.after(total - 1) if total else ():
+                last = np.r_[last, self._bounds[lanes] + steps][-1:]
+            yield self._at(last, last + 1)
+
+    def _at(self, offsets: Int64s, lane_ends: Int64s) -> Int64s:
+        places, _, ends = self._left.locate(offsets)
+        ends = np.minimum(ends, places + lane_ends - offsets)
+        if isinstance(self._line, Blocks):
+            ends = np.minimum(ends, self._line.block_around(places)[1])
+        return np.stack([self._line.take(places), places, ends])
+
+
+class RankOrder:
+    """What `rank` has yet to read in the last of `stages`, padding included."""
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        shuffle: Shuffle,
+        seed_and_epoch: tuple[int, int],
+        stages: Sequence[Stage],
+        rank: int,
+    ) -> None:
+        self._shuffle, self._seed_and_epoch, self._stages = shuffle, seed_and_epoch, list(stages)
+        totals = np.array([group.counts.sum() for group in groups], np.int64)
+        self._firsts = starts_of(totals)
+        self._lines = [self._line(number, group) for number, group in enumerate(groups)]
+        self._left = [_Left(np.zeros(1, np.int64), total[None]) for total in totals]
+        for number in range(len(stages) - 1):
+            self._left = [self._without(number, *each) for each in enumerate(self._taken(number))]
+        self._shares = [self._share(len(stages) - 1, group, rank) for group in range(len(groups))]
+
+    def batches(self) -> Iterator[Dealt]:
+        number = len(self._stages) - 1
+        skipped = self._taken(number)
+        sources = [share.batches(count) for share, count in zip(self._shares, skipped, strict=True)]
+        for group in self._groups_in_turn(number, skipped):
+            yield Dealt(*(next(sources[group]) + self._firsts[group]))
+
+    def draws_at(self, places: Int64s) -> Int64s:
+        """Look up places of one group."""
+        group = int(self._firsts.searchsorted(places[0], "right")) - 1
+        draws: Int64s = self._lines[group].take(places - self._firsts[group]) + self._firsts[group]
+        return draws
+
+    def _line(self, number: int, group: Group) -> Line:
+        if lanes := self._stages[0].lanes[number]:
+            return Blocks(*group, lanes, *self._seed_and_epoch, number)
+        if self._shuffle:
+            return Uniform(int(group.counts.sum()), *self._seed_and_epoch, number)
+        return Straight()
+
+    def _share(self, number: int, group: int, rank: int) -> _Share:
+        key = key_of(*self._seed_and_epoch, number, group, rank)
+        return _Share(self._lines[group], self._left[group], self._stages[number], group, rank, key)
+
+    def _without(self, number: int, group: int, batches: int) -> _Left:
+        """Return what is left once every rank of a stage has read so many batches of a group."""
+        ranks = range(self._stages[number].world_size)
+        lanes = [self._share(number, group, rank).left_after(batches) for rank in ranks]
+        return self._left[group].only(*np.concatenate(lanes, axis=1))
+
+    def _batch_counts(self, number: int) -> Int64s:
+        world_size, sizes, drop_last, *_ = self._stages[number]
+        pairs = zip(self._left, sizes, strict=True)
+        return np.array(
+            [batches_per_rank(left.total, world_size, n, drop_last) for left, n in pairs]
+        )
+
+    def _group_turns(self, number: int) -> Turns:
+        """Every rank takes the groups in the same order."""
+        return Turns(self._batch_counts(number), key_of(*self._seed_and_epoch, number))
+
+    def _taken(self, number: int) -> list[int]:
+        """Return how many batches of each group a stage has consumed."""
+        counts, batches = self._batch_counts(number), self._stages[number].batches
+        in_order = np.clip(batches - starts_of(counts), 0, counts)
+        taken: list[int] = (
+            self._group_turns(number).taken(batches) if self._shuffle else in_order
+        ).tolist()
+        return taken
+
+    def _groups_in_turn(self, number: int, skipped: list[int]) -> Iterator[int]:
+        if self._shuffle:
+            for groups, _ in self._group_turns(number).after(sum(skipped)):
+                yield from groups.tolist()
+            return
+        for group, count in enumerate(self._batch_counts(number) - skipped):
+            yield from itertools.repeat(group, count)

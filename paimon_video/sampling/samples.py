@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from paimon_video.arrays import Bools, Int64s
+from paimon_video.sampling.draws import Keys
 
 
 class ColumnRows(NamedTuple):
@@ -27,11 +28,11 @@ class Rows(NamedTuple):
     is_pad: Bools | None = None  # A field of the samples, for all their columns.
     marks_each: bool = False  # Whether the samples have a `<column>_is_pad` for each instead.
 
-    @classmethod
-    def single(cls, positions: Int64s, columns: Iterable[str]) -> "Rows":
-        """Return a sample of one row for each position."""
-        rows = ColumnRows(positions[:, None], np.zeros((len(positions), 1), bool))
-        return cls(positions, dict.fromkeys(columns, rows))
+
+class HasSequences(Protocol):
+    @property
+    def sequences(self) -> Any:
+        """Has `starts` and `lengths`: each sequence's first position and number of rows."""
 
 
 class Samples(Protocol):
@@ -46,13 +47,39 @@ class Samples(Protocol):
         """For planning: each column's rows in a usual sample, counted from its anchor."""
 
     @property
-    def stride(self) -> int:
+    def stride(self) -> float:
         """For planning: the usual number of rows from one anchor to the next."""
 
     def __len__(self) -> int: ...
 
-    def rows(self, indices: Int64s, seed: int, epoch: int) -> Rows:
-        """Return the rows of these samples, which may depend on nothing but the arguments."""
+    def rows(self, keys: Keys) -> Rows:
+        """Return the rows of these samples, which may depend on nothing but `keys`."""
+
+    def anchors(self, indices: Int64s) -> Int64s:
+        """Return the row that stands for each sample in every epoch, and has its weight."""
 
     def settings(self) -> dict[str, Any]:
         """Return, as JSON, all besides the sequences that decides what an index means."""
+
+
+class SingleRows:
+    """Sample number n is the row at position n."""
+
+    stride = 1
+
+    def __init__(self, table: HasSequences, columns: Iterable[str]) -> None:
+        self._sequences, self.offsets = table.sequences, dict.fromkeys(columns, (0,))
+        self.counts: Int64s = self._sequences.lengths
+
+    def __len__(self) -> int:
+        return int(self._sequences.starts[-1] + self.counts[-1])
+
+    def rows(self, keys: Keys) -> Rows:
+        rows = ColumnRows(keys.indices[:, None], np.zeros((len(keys.indices), 1), bool))
+        return Rows(keys.indices, dict.fromkeys(self.offsets, rows))
+
+    def anchors(self, indices: Int64s) -> Int64s:
+        return indices
+
+    def settings(self) -> dict[str, Any]:
+        return {}

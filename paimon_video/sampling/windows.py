@@ -5,16 +5,18 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from paimon_video.arrays import Int64s
+from paimon_video.arrays import Bools, Int64s
+from paimon_video.sampling.draws import Keys
 from paimon_video.sampling.offsets import WindowShape
-from paimon_video.sampling.samples import ColumnRows, Rows
+from paimon_video.sampling.samples import ColumnRows, HasSequences, Rows
 
 
 class Windows:
-    """The samples of sequences that begin at positions `starts` and have `lengths` rows."""
+    """Samples whose anchors lie on a grid in each sequence."""
 
-    def __init__(self, shape: WindowShape, starts: Int64s, lengths: Int64s) -> None:
-        self.shape = shape
+    def __init__(self, shape: WindowShape, table: HasSequences) -> None:
+        self.shape, self._table = shape, table
+        starts, lengths = table.sequences.starts, table.sequences.lengths
         self._starts, self._lengths = starts, lengths
         self.offsets, self.stride = shape.offsets, shape.stride
         alike: dict[tuple[int, ...], list[str]] = {}
@@ -32,6 +34,9 @@ class Windows:
         self.counts: Int64s = self._whole if shape.boundary == "drop" else self._scheduled
         self._ends = np.cumsum(self.counts)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Windows, (self.shape, self._table)  # The table's index may lie in a cache.
+
     def __len__(self) -> int:
         return int(self._ends[-1])
 
@@ -42,11 +47,38 @@ class Windows:
             return int(self._starts[sequence] + before * self._stride)
         return None
 
-    def rows(self, indices: Int64s, seed: int, epoch: int) -> Rows:
+    def is_whole(self, anchors: Int64s) -> Bools:
+        sequences, (low, high) = self._starts.searchsorted(anchors, "right") - 1, self.shape.reach
+        steps = anchors - self._starts[sequences]
+        is_whole: Bools = (steps + low >= 0) & (steps + high < self._lengths[sequences])
+        return is_whole
+
+    @property
+    def _first_kept(self) -> int:
+        return self._first_whole if self.shape.boundary == "drop" else 0
+
+    def _locate(self, indices: Int64s) -> tuple[Int64s, Int64s]:
+        """Return each sample's sequence, and its anchor's row within that."""
         sequences = self._ends.searchsorted(indices, "right")
         nth = indices - self._ends[sequences] + self.counts[sequences]
-        dropped = self._first_whole if self.shape.boundary == "drop" else 0
-        steps = ((nth + dropped) * self._stride)[:, None]
+        return sequences, (nth + self._first_kept) * self._stride
+
+    def anchors(self, indices: Int64s) -> Int64s:
+        sequences, steps = self._locate(indices)
+        anchors: Int64s = self._starts[sequences] + steps
+        return anchors
+
+    def indices_at(self, positions: Int64s) -> Int64s:
+        """Return the sample that has each position as its anchor, or -1 if there is none."""
+        sequences = self._starts.searchsorted(positions, "right") - 1
+        nth, off_the_grid = np.divmod(positions - self._starts[sequences], self._stride)
+        nth, counts = nth - self._first_kept, self.counts[sequences]
+        exists = (off_the_grid == 0) & (nth >= 0) & (nth < counts)
+        return np.where(exists, self._ends[sequences] - counts + nth, -1)
+
+    def rows(self, keys: Keys) -> Rows:
+        sequences, steps = self._locate(keys.indices)
+        steps = steps[:, None]
         starts, lasts = self._starts[sequences, None], self._lengths[sequences, None] - 1
         found: dict[str, ColumnRows] = {}
         for offsets, names in self._columns:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,6 +58,32 @@ Encoded = ByteRange | ImageRun | SpilledVideo
 Located = tuple[Int64s, Int64s]  # For each row: its source's id or NULL, and its frame there.
 
 
+class Ranges(Sequence[ByteRange]):
+    """Many `ByteRange`s in three arrays, which take a tenth of the memory and map from a file."""
+
+    def __init__(self, uris: list[str], files: Int64s, offsets: Int64s, lengths: Int64s) -> None:
+        self.uris, self.files, self.offsets, self.lengths = uris, files, offsets, lengths
+
+    @classmethod
+    def of(cls, ranges: Sequence[Any]) -> "Ranges":
+        if isinstance(ranges, Ranges):
+            return ranges
+        numbers: dict[str, int] = {}
+        rows = [(numbers.setdefault(uri, len(numbers)), *place) for uri, *place in ranges]
+        return cls(list(numbers), *np.array(rows, np.int64).reshape(-1, 3).T.copy())
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, number: Any) -> Any:
+        uri = self.uris[self.files.item(number)]
+        return ByteRange(uri, self.offsets.item(number), self.lengths.item(number))
+
+
+def uris_of(sources: Sequence[Encoded]) -> Sequence[str]:
+    return sources.uris if isinstance(sources, Ranges) else [source.uri for source in sources]
+
+
 class VideoCells(NamedTuple):
     """Run `n` begins at row `rows[n]` with frame `frames[n]` of `videos[ids[n]]`."""
 
@@ -66,14 +92,6 @@ class VideoCells(NamedTuple):
     ids: Int64s
     frames: Int64s
     row_count: int
-
-    def runs_by_video(self) -> dict[Encoded, list[range]]:
-        """Return the frames of each video that some row shows."""
-        stops = self.frames + np.diff(self.rows, append=self.row_count)
-        runs: dict[Encoded, list[range]] = {}
-        for video, start, stop in np.c_[self.ids, self.frames, stops][self.ids != NULL].tolist():
-            runs.setdefault(self.videos[video], []).append(range(start, stop))
-        return runs
 
     def lookup(self, rows: Int64s) -> Located:
         """Return each row's video id, or NULL, and its frame number."""

@@ -1,40 +1,42 @@
 """The frame index: all that one scan of a snapshot leaves in memory."""
 
-import functools
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 from pypaimon.schema.data_types import is_blob_file_type
 
-from paimon_video.arrays import Int64s
-from paimon_video.errors import DataError, EmptyError
+from paimon_video.arrays import Int64s, overlaps
+from paimon_video.errors import DataError
 from paimon_video.runtime.local import ProcessLocal
 from paimon_video.runtime.parallel import in_threads
-from paimon_video.storage.encoded import NULL, Encoded, Located, VideoCells
+from paimon_video.storage.encoded import Encoded, Located, VideoCells, uris_of
 from paimon_video.storage.files import Files
 from paimon_video.storage.paths import is_local
-from paimon_video.table.cells import FrameColumn, Runs
-from paimon_video.table.expand import Count, Expansion
-from paimon_video.table.query import SHARED_QUERY
+from paimon_video.table.expand import Count
+from paimon_video.table.index_cache import entry_for
+from paimon_video.table.query import Query
+from paimon_video.table.scanning import Layout, Scanner
 from paimon_video.table.selection import Selection
-from paimon_video.table.sequences import Gaps, SequencesBuilder
+from paimon_video.table.sequences import Gaps, Sequences
 from paimon_video.table.snapshot import PinnedScan
-from paimon_video.table.stored import StoredColumn, descriptor_in
-from paimon_video.table.values import Values
-
-Columns = dict[str, FrameColumn | StoredColumn]
+from paimon_video.table.stored import descriptor_in
+from paimon_video.table.values import Dense, Values
 
 
 class FrameIndex:
     """The rows of a query, addressed by their position in (group key, order key) order.
 
+    A copy of one that lies in the index cache finds it there, or else scans the same files again.
+
     Args:
         count: gives the number of frames in whole videos, for `expand`.
     """
+
+    _layout: Layout
+    _values: Values
 
     def __init__(
         self,
@@ -55,93 +57,105 @@ class FrameIndex:
         self.snapshot_id, self.snapshot = scan.snapshot_id, scan.snapshot
         self.schema = scan.schema
         self._counts: dict[tuple[object, ...], Any] = {}
-        self._read_scan(count)
+        self._entry = entry_for(selection, scan, gaps)
+        self._load(count)
+        uris = (uri for cells in self.cells.values() for uri in uris_of(cells.videos))
+        self.is_remote = not all(map(is_local, uris))
 
-    def _read_scan(self, count: Count) -> None:
+    def _load(self, count: Count) -> None:
         def remembered(videos: Sequence[Encoded]) -> list[Any]:
             new = [video for video in videos if video.key not in self._counts]
             self._counts.update(zip((video.key for video in new), count(new), strict=True))
             return [self._counts[video.key] for video in videos]
 
-        selection = self.selection
-        expansion = selection.expand and Expansion(selection, remembered)
-        columns = {
-            name: self._column(name) for name in selection.scanned if selection.is_media(name)
-        }
-        runs = {name: Runs() for name in selection.decodes}
-        sequences = SequencesBuilder(self.name, self.group_key, self.order_key)
+        def scan(keep: Callable[..., Any]) -> tuple[Layout, Any]:
+            scanner = Scanner(self.selection, self._scan, self._files.get(), remembered, keep)
+            return scanner.run(self._gaps)
 
-        def batches() -> Iterator[pa.RecordBatch]:
-            for batch in self._scan.batches():
-                groups, orders, located = (expansion.add if expansion else self._add)(
-                    batch, columns
-                )
-                sequences.add(groups, orders)
-                for name, each in runs.items():
-                    each.add(*located[name])
-                yield batch
+        found = self._entry.read_or_build(scan) if self._entry else None
+        self._is_cached = found is not None
+        self._layout, self._values = found or scan(Values.collect)
 
-        plain = [self.schema.field(name) for name in selection.loaded if name not in runs]
-        self._values = Values(pa.schema(plain), batches())
-        self.left_out = expansion.left_out if expansion else []
-        if not sequences.rows:
-            filtered = selection.query.predicate is not None or selection.query.limit is not None
-            reason = "has no row that passes the filter" if filtered else "is empty"
-            reason = "has no readable video" if self.left_out else reason
-            hint = f" {SHARED_QUERY}" if selection.query.has_joined_filters else ""
-            error = EmptyError(
-                f"The table {self.name} {reason}, so there is nothing to read.{hint}"
-            )
-            error.left_out = self.left_out
-            raise error
-        self.sequences = sequences.build(self._gaps)
-        self.cells: dict[str, VideoCells] = {
-            name: each.cells(columns[name].sources) for name, each in runs.items()
-        }
-        self.images = {name for name in runs if columns[name].holds == "images"}
-        sources = (source for name in runs for source in columns[name].sources)
-        self.is_remote = not all(is_local(source.uri) for source in sources)
-        self._record_ends = expansion.ends() if expansion else None
-        spills = [owner.spill for owner in (self._values, *columns.values())]  # type: ignore[attr-defined]
-        self._spills = [spill for spill in spills if spill is not None]
-        pa.default_memory_pool().release_unused()
-
-    def _column(self, name: str) -> FrameColumn | StoredColumn:
-        selection, where = self.selection, f"The column {name!r} of {self.name}"
-        checked = functools.lru_cache(64)(partial(selection.paths.checked, where=where))
-        if name in selection.query.video_columns:
-            return FrameColumn(where, checked)
-        return StoredColumn(where, selection.holds(name), checked, self._files.get().read)
-
-    def _add(
-        self, batch: pa.RecordBatch, columns: Columns
-    ) -> tuple[pa.Array, pa.Array, dict[str, Located]]:
-        located = {}
-        for name, column in columns.items():
-            located[name] = ids, _ = column.locate(batch.column(name))
-            if column.holds == "videos":
-                frames = batch.column(self.selection.decodes[name].frame_column or self.order_key)
-                if pa.types.is_integer(frames.type):  # If not, the order key is refused.
-                    is_null = frames.is_null().to_numpy(zero_copy_only=False)
-                    numbers = frames.fill_null(0).cast(pa.int64()).to_numpy()
-                    located[name] = np.where(is_null, NULL, ids), numbers
-        return batch.column(self.group_key), batch.column(self.order_key), located
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | ({"_layout": None, "_values": None} if self._is_cached else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        if any(spill.is_lost for spill in self._spills):
-            self._read_scan(lambda videos: [])  # Every count is remembered.
+        spills = () if self._is_cached else (self._values.spill, *self._layout.spills)
+        if self._is_cached or any(spill and spill.is_lost for spill in spills):
+            self._load(self._known_counts)
+
+    @property
+    def sequences(self) -> Sequences:
+        return self._layout.sequences
+
+    @property
+    def cells(self) -> dict[str, VideoCells]:
+        return self._layout.cells
+
+    @property
+    def images(self) -> set[str]:
+        """The decoded columns that hold images rather than videos."""
+        return self._layout.images
+
+    @property
+    def left_out(self) -> Sequence[tuple[object, str]]:
+        """With `expand`: each record that has no video, and why unless it is NULL."""
+        return self._layout.left_out
+
+    @property
+    def pinned_query(self) -> Query:
+        """Its query, at its own snapshot whatever has been committed since."""
+        return self.selection.query.at(self.snapshot_id)
+
+    def with_column(self, column: str) -> "FrameIndex":
+        """Return an index of the same rows that has loaded `column`."""
+        selection = self.selection
+        if column in selection.loaded:
+            return self
+        selection = replace(
+            selection, query=self.pinned_query, columns=[column], decodes={}, extra=()
+        )
+        scan = PinnedScan(selection.query, selection.scanned, selection.rows_at_once)
+        other = FrameIndex(selection, scan, self._gaps, self._files, self._known_counts)
+        if not np.array_equal(other.sequences.lengths, self.sequences.lengths):
+            raise DataError(f"The rows of {self.name} at snapshot {self.snapshot_id} have changed.")
+        return other
+
+    def _known_counts(self, videos: Sequence[Encoded]) -> list[Any]:
+        return [self._counts[video.key] for video in videos]
+
+    def passes_once(self, name: str, check: Callable[[], None]) -> None:
+        """Run a check that reads all rows, unless the index cache knows that it has passed."""
+        if self._entry and self._is_cached:
+            self._entry.passes_once(name, check)
+        else:
+            check()
+
+    def runs(self, column: str) -> tuple[Int64s, Int64s, Int64s, Int64s]:
+        """Return a column in the order of positions, as runs of frames that follow one another.
+
+        Each has a first position, a length, a video id and a first frame.
+        """
+        sequences, cells = self.sequences, self.cells[column]
+        rows = sequences.jumps + sequences.shifts
+        lengths = np.diff(sequences.jumps, append=cells.row_count)
+        owners, runs, begins = overlaps(cells.rows, rows, lengths)
+        positions = begins - sequences.shifts[owners]
+        frames = cells.frames[runs] + begins - cells.rows[runs]
+        return positions, np.diff(positions, append=cells.row_count), cells.ids[runs], frames
 
     def value_rows(self, positions: Int64s) -> Int64s:
         """Return the rows of the scan that hold the values at `positions`."""
         rows = self.sequences.rows(positions)
-        return rows if self._record_ends is None else self._record_ends.searchsorted(rows, "right")
+        ends = self._layout.record_ends
+        return rows if ends is None else ends.searchsorted(rows, "right")
 
     def take(self, column: str, positions: Int64s) -> pa.Array:
         return self._values.take(column, self.value_rows(positions))
 
-    def dense(self, column: str) -> NDArray[Any] | None:
-        """Return all of a numeric column by `value_rows`, if it is one array in memory."""
+    def dense(self, column: str) -> Dense | None:
+        """Return all of a numeric column by `value_rows`, if all its values have one shape."""
         return self._values.dense(column)
 
     def to_list(self, column: str, positions: Int64s, blob_parallelism: int) -> list[Any]:

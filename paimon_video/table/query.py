@@ -1,8 +1,9 @@
 """What a source asks for. This is the one module that touches pypaimon's private attributes."""
 
+import copy
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import pyarrow as pa
@@ -58,6 +59,27 @@ class Query:
         scan._projection = None if self.projection is None else list(self.projection)
         return scan
 
+    def where(self, text: str, argument: str) -> "Query":
+        """Return this with a further filter."""
+        try:
+            return Query.of(self.scan().where(text))
+        except Exception as error:  # pypaimon's parser raises any type at all.
+            raise ArgumentError(
+                f"{argument} is no filter on {self.name}: {text!r}. {error}"
+            ) from error
+
+    @property
+    def travels(self) -> bool:
+        """Whether it names a snapshot, a tag or a time."""
+        return any(self.table.table_schema.options.get(key) is not None for key in SCAN_KEYS)
+
+    def at(self, snapshot_id: int | None) -> "Query":
+        """Return this at a snapshot, unless it names one. A tag may have outlived its snapshot."""
+        if self.travels or snapshot_id is None:
+            return self
+        table = self.table.copy_without_time_travel({"scan.snapshot-id": str(snapshot_id)})
+        return replace(self, table=table)
+
     @property
     def name(self) -> str:
         return str(self.table.identifier.get_full_name())
@@ -77,3 +99,22 @@ class Query:
     @property
     def columns(self) -> list[str]:
         return list(self.table.field_names)
+
+
+def is_search(source: Any) -> bool:
+    return isinstance(source, _PreFilterQuery)
+
+
+def is_query(source: Any) -> bool:
+    return isinstance(source, ScanQuery | MultimodalTable | FileStoreTable)
+
+
+def table_of(search: Any) -> Any:
+    return search._table
+
+
+def hits_of(search: Any, table: Any, columns: list[str] | None) -> pa.Table:
+    """Run a vector or text search on `table`, which is its own at some snapshot."""
+    search = copy.copy(search)
+    search._table = table
+    return (search if columns is None else search.select(columns)).to_arrow()

@@ -29,7 +29,7 @@ class Sequences(NamedTuple):
 
     @property
     def row_count(self) -> int:
-        return int(self.lengths.sum())
+        return int(self.starts[-1] + self.lengths[-1])
 
     def rows(self, positions: Int64s) -> Int64s:
         rows: Int64s = positions + self.shifts[self.jumps.searchsorted(positions, "right") - 1]
@@ -42,6 +42,26 @@ class Sequences(NamedTuple):
 
     def groups(self, positions: Int64s) -> pa.Array:
         return self.keys.take(self.starts.searchsorted(positions, "right") - 1)
+
+    def positions(self, groups: pa.Array, orders: Int64s) -> Int64s:
+        """Return the position of each pair of keys, or -1 if there is no such row."""
+        low, stop = self.of_groups(groups)
+        high, is_known = stop, low < stop
+        while (high - low > 1).any():  # Among the sequences of a group that has gaps.
+            middle = (low + high) // 2
+            is_before = self.first_orders[middle] <= orders
+            low, high = np.where(is_before, middle, low), np.where(is_before, high, middle)
+        steps = orders - self.first_orders[low]
+        return np.where(
+            is_known & (steps >= 0) & (steps < self.lengths[low]), self.starts[low] + steps, -1
+        )
+
+    def of_groups(self, groups: pa.Array) -> tuple[Int64s, Int64s]:
+        """Return the first sequence of each group key, and the one after its last."""
+        firsts = np.flatnonzero(np.r_[True, ~_same_as_before(self.keys)])
+        found = pc.index_in(groups, self.keys.take(firsts)).fill_null(-1).to_numpy()
+        stops = np.r_[firsts[1:], len(self.keys)]
+        return np.where(found < 0, 0, firsts[found]), np.where(found < 0, 0, stops[found])
 
     def identify(self, position: int) -> tuple[Any, int]:
         """Return the group key and the order key at `position`."""
@@ -93,7 +113,8 @@ class SequencesBuilder:
             raise DataError(
                 f"{self._group_key} {groups[at].as_py()!r} of {self._table_name} is not "
                 f"contiguous: {self._order_key} {lasts[at]} is followed by {orders[at + 1]}. "
-                "Pass gaps='split' to keep each window within an unbroken run."
+                "If a filter took rows out, pass it as anchors=, which keeps their context. "
+                "Or pass gaps='split' to keep each window within an unbroken run."
             )
         positions = np.cumsum(lengths) - lengths
         firsts = np.flatnonzero(np.r_[True, ~same_group | gaps])

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
+import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from pypaimon.read.push_down_utils import predicate_field_names
 from pypaimon.snapshot.time_travel_util import TimeTravelUtil
-from pypaimon.utils.range import Range
 
 from paimon_video.errors import DataError, StorageError
 from paimon_video.storage.errors import EXPIRED, storage_errors
@@ -17,7 +17,9 @@ from paimon_video.storage.remote import with_own_client
 from paimon_video.table.query import Query
 from paimon_video.table.workarounds import follow_renames, known_cause
 
-_MAX_ROW_RANGES = 10_000
+ROW_ID = "_ROW_ID"
+
+_BYTES_AT_ONCE, _LEAST_ROWS, _MOST_ROWS = 8 << 20, 1024, 1 << 16
 
 
 def snapshot_of(table: Any, planned: int | None = None) -> Any:
@@ -32,29 +34,31 @@ def snapshot_of(table: Any, planned: int | None = None) -> Any:
 
 
 class PinnedScan:
-    """The files of one snapshot that hold `columns`. Later commits do not change them."""
+    """The files of one snapshot that hold `columns`. Later commits do not change them.
+
+    Args:
+        rows_at_once: in a batch. By default, as many as are quick to read and small to hold.
+    """
 
     def __init__(
         self, query: Query, columns: Sequence[str], rows_at_once: int | None = None
     ) -> None:
         self._query = query
-        self._columns = list(columns)
+        self.columns = list(columns)
         self._doing = f"Cannot read the table {query.name}"
-        with self._explained():
-            settings = {"read.batch-size": str(rows_at_once)} if rows_at_once else {}
-            settings["blob-as-descriptor"] = "true"
+        with self.explained():
+            settings = {"blob-as-descriptor": "true"}
             self.table = with_own_client(query.table).copy_without_time_travel(settings)
-            plan = self._builder(self._columns).new_scan().plan()
-            follow_renames(self.table, plan.splits())
+            plan = self._builder(self.columns).new_scan().plan()
+            self._splits = plan.splits()
+            follow_renames(self.table, self._splits)
             self.snapshot_id: int | None = plan.snapshot_id
             self.snapshot = self.snapshot_id and snapshot_of(self.table, self.snapshot_id)
-            narrowed = self._narrowed(plan)
-            self._splits = plan.splits() if narrowed is None else narrowed
+            if rows_at_once or "read.batch-size" not in self.table.table_schema.options:
+                size = {"read.batch-size": str(rows_at_once or self._rows_at_once())}
+                self.table = self.table.copy_without_time_travel(size)
         self.schema = pa.schema(
-            [
-                query.schema.field(name) if name != "_ROW_ID" else (name, pa.int64())
-                for name in columns
-            ]
+            [query.schema.field(name) if name != ROW_ID else (name, pa.int64()) for name in columns]
         )
 
     @property
@@ -63,27 +67,75 @@ class PinnedScan:
         rules = (getattr(split, "auth_result", None) for split in self._splits)
         return {name for rule in rules if rule for name in rule.column_masking or ()}
 
+    @property
+    def has_rules(self) -> bool:
+        """Whether the catalog may filter rows or mask columns, by who is asking."""
+        rules = (getattr(split, "auth_result", None) for split in self._splits)
+        return bool(self.table.options.query_auth_enabled) or any(rules)
+
     @functools.cached_property
     def files(self) -> list[Any]:
         return list({f.file_name: f for split in self._splits for f in split.files}.values())
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        with self._explained():
-            yield from self._read(self._columns, self._splits)
+    @property
+    def most_rows(self) -> int:
+        """Its rows before any filter or deletion."""
+        plain = [file for file in self.files if not is_media_file(file)]
+        by_start = {file.first_row_id or file.file_name: file.row_count for file in plain}
+        return min(sum(by_start.values()), self._query.limit or sys.maxsize)
+
+    def packs(self, column: str) -> list[Any] | None:
+        """Return the `.video` files of a column, if they alone decide what its rows show."""
+        own = [file for file in self.files if column in (file.write_cols or ())]
+        is_plain = (
+            column in self._query.video_columns
+            and not self.has_rules
+            and all(file.file_name.endswith(".video") for file in own)
+            and all(file.first_row_id is not None for file in self.files)
+        )
+        return own if is_plain else None
+
+    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+        """Read all of its columns, or some of them and perhaps the row id."""
+        names = list(self.columns if columns is None else columns)
+        with self.explained():
+            read = self._builder(names).new_read()
+            reader = read.to_arrow_batch_reader(self._splits, parallelism=1)
+            yield from (batch.select(names) for batch in reader if batch.num_rows)
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
         try:
             with storage_errors(self._doing, EXPIRED):
                 yield
         except StorageError as error:
-            if cause := known_cause(self._query.table, self._columns, error.__cause__):
+            if cause := known_cause(self._query.table, self.columns, error.__cause__):
                 raise DataError(f"{self._doing}: {cause} ({error.__cause__})") from error
             raise
 
     def to_table(self) -> pa.Table:
         parts = [pa.Table.from_batches([batch]).cast(self.schema) for batch in self.batches()]
         return pa.concat_tables(parts or [self.schema.empty_table()])
+
+    def distinct(self) -> pa.Array:
+        """Return the sorted values of its first column, without NULL."""
+        kind = self.schema.field(0).type
+        parts = [batch.column(0).unique().cast(kind) for batch in self.batches()]
+        return pa.chunked_array(parts, kind).unique().drop_null().sort()
+
+    def counts(self) -> Counter[Any]:
+        """Return how many rows have each value of its first column."""
+        counts = Counter[Any]()
+        for batch in self.batches():
+            values, numbers = batch.column(0).value_counts().flatten()
+            counts.update(dict(zip(values.to_pylist(), numbers.to_pylist(), strict=True)))
+        return counts
+
+    def _rows_at_once(self) -> int:
+        plain = (file for file in self.files if not is_media_file(file))
+        # A file's own footer weighs most in one with few rows.
+        row_bytes = max((file.file_size / (file.row_count + 1024) for file in plain), default=1)
+        return int(min(max(_BYTES_AT_ONCE / (row_bytes + 1), _LEAST_ROWS), _MOST_ROWS))
 
     def _builder(self, columns: list[str]) -> Any:
         builder = self.table.new_read_builder()
@@ -95,31 +147,6 @@ class PinnedScan:
             builder = builder.with_limit(self._query.limit)
         return builder.with_projection(columns)
 
-    def _read(self, columns: list[str], splits: list[Any]) -> Iterator[pa.RecordBatch]:
-        reader = self._builder(columns).new_read().to_arrow_batch_reader(splits, parallelism=1)
-        yield from (batch.select(columns) for batch in reader if batch.num_rows)
 
-    def _narrowed(self, plan: Any) -> list[Any] | None:
-        """Filter on the small columns first: pypaimon builds every video cell it passes."""
-        query = self._query
-        if (
-            query.predicate is None
-            or query.limit is not None
-            or not query.video_columns.intersection(self._columns)
-            or self.table.options.query_auth_enabled
-        ):
-            return None
-        found = [batch.column(0).to_numpy() for batch in self._read(["_ROW_ID"], plan.splits())]
-        if not found:
-            return []
-        ids = np.sort(np.concatenate(found))
-        breaks = np.flatnonzero(np.diff(ids) != 1)
-        if len(breaks) >= _MAX_ROW_RANGES:
-            return None
-        bounds = zip(
-            ids[np.r_[0, breaks + 1]].tolist(), ids[np.r_[breaks, -1]].tolist(), strict=True
-        )
-        scan = self._builder(self._columns).new_scan()
-        narrowed = scan.with_row_ranges([Range(first, last) for first, last in bounds]).plan()
-        follow_renames(self.table, narrowed.splits())
-        return list(narrowed.splits()) if narrowed.snapshot_id == plan.snapshot_id else None
+def is_media_file(file: Any) -> bool:
+    return str(file.file_name).endswith((".video", ".blob"))

@@ -53,7 +53,10 @@ class Times:
     def at(self, positions: Int64s) -> Seconds:
         dense = self._index.dense(TIME_COLUMN)
         if dense is not None:
-            return dense[self._index.value_rows(positions)].astype(np.float64) * self._unit
+            return (
+                dense.take(self._index.value_rows(positions), axis=0).astype(np.float64)
+                * self._unit
+            )
         values = self._index.take(TIME_COLUMN, positions)
         if pa.types.is_timestamp(values.type):
             values = values.cast(pa.int64())

@@ -1,85 +1,152 @@
 """The ordinary columns of a scan: in memory, or memory-mapped when they are large."""
 
+import itertools
+import math
+from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from paimon_video.arrays import Int64s, starts_of
 from paimon_video.storage.errors import storage_errors
 from paimon_video.storage.spill import DOING, Spill
 
 _MAX_BYTES_IN_MEMORY = 256 << 20
 
 
+Shapes = dict[str, list[int]]  # Of one value, for each numeric column whose values all have one.
+
+
+class Dense(Protocol):
+    """A numeric column without NULLs, whose values all have one shape."""
+
+    def take(self, rows: Int64s, /, axis: int) -> NDArray[Any]: ...
+
+
 class Values:
-    """Keeps the columns of `schema` from `batches`, in their order."""
+    """Some columns of a scan, in its order.
 
-    def __init__(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
-        self._schema = schema
+    Args:
+        mapped: the Arrow file that `batches` lie in, and the shapes that were noted in writing it.
+    """
+
+    def __init__(
+        self, batches: list[pa.RecordBatch], mapped: tuple[pa.Buffer, Shapes] | None = None
+    ) -> None:
+        self._batches, self._mapped = batches, mapped
+        self._dense: dict[str, Dense | None] = {}
+        self._firsts = starts_of(np.array([batch.num_rows for batch in batches], np.int64))
         self.spill: Spill | None = None
-        self._fill(batches)
 
-    def take(self, column: str, rows: NDArray[np.int64]) -> pa.Array:
-        if len(self._batches) == 1:
+    @classmethod
+    def collect(cls, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> "Values":
+        """Keep them in memory, or in a temporary file once they prove large."""
+        held, size, rest = deque[pa.RecordBatch](), 0, iter(batches)
+        for batch in rest:
+            held.append(batch)
+            if (size := size + batch.nbytes) > _MAX_BYTES_IN_MEMORY:
+                spill = Spill(".arrow")
+                everything = itertools.chain((held.popleft() for _ in range(len(held))), rest)
+                with storage_errors(DOING), pa.OSFile(spill.path, "wb") as sink:
+                    shapes = write_values(sink, schema, everything)
+                return _from_spill(spill, shapes)
+        return cls(pa.Table.from_batches(held, schema).combine_chunks().to_batches())
+
+    @classmethod
+    def in_file(cls, data: pa.Buffer, shapes: Shapes) -> "Values":
+        reader = pa.ipc.open_file(data)
+        return cls([reader.get_batch(n) for n in range(reader.num_record_batches)], (data, shapes))
+
+    def take(self, column: str, rows: Int64s) -> pa.Array:
+        if len(self._batches) == 1 or not len(rows):
             return self._batches[0].column(column).take(rows)
         # Arrow's own take would first copy all the batches into one.
-        owners = np.searchsorted(self._firsts, rows, side="right") - 1
+        owners = self._firsts.searchsorted(rows, "right") - 1
+        order = np.argsort(owners, kind="stable")
+        used, starts = np.unique(owners[order], return_index=True)
+        by_batch = np.split((rows - self._firsts[owners])[order], starts[1:])
         parts = [
-            self._batches[owner].column(column).take(rows[owners == owner] - self._firsts[owner])
-            for owner in np.unique(owners)
+            self._batches[owner].column(column).take(own)
+            for owner, own in zip(used.tolist(), by_batch, strict=True)
         ]
-        return pa.concat_arrays(parts).take(np.argsort(np.argsort(owners, kind="stable")))
+        return pa.concat_arrays(parts).take(np.argsort(order))
 
-    def dense(self, column: str) -> NDArray[Any] | None:
+    def dense(self, column: str) -> Dense | None:
         """Return a whole column as a view, which is many times faster to index than Arrow's."""
         if column not in self._dense:
-            is_whole = len(self._batches) == 1 and is_numeric(self._schema.field(column).type)
-            found = to_numpy(self._batches[0].column(column), writable=False) if is_whole else None
-            self._dense[column] = found
+            self._dense[column] = self._view(column)
         return self._dense[column]
 
-    def _fill(self, batches: Iterable[pa.RecordBatch]) -> None:
-        selected = (self._conform(batch) for batch in batches)
-        held, size = [], 0
-        for batch in selected:
-            held.append(batch)
-            size += batch.nbytes
-            if size > _MAX_BYTES_IN_MEMORY:
-                self._spill(held, selected)
-                return
-        self._use(pa.Table.from_batches(held, self._schema).combine_chunks().to_batches())
+    def _view(self, column: str) -> Dense | None:
+        if self._mapped is not None:
+            data, shapes = self._mapped
+            parts = [batch.column(column) for batch in self._batches]
+            return _InFile(data, parts, self._firsts, shapes[column]) if column in shapes else None
+        values = self._batches[0].column(column)
+        is_whole = len(self._batches) == 1 and is_numeric(values.type)
+        return to_numpy(values, writable=False) if is_whole else None
 
-    def _conform(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        arrays = [batch.column(field.name).cast(field.type) for field in self._schema]
-        return pa.RecordBatch.from_arrays(arrays, schema=self._schema)
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.spill is not None:
+            return _from_spill, (self.spill, self._mapped and self._mapped[1])
+        return Values, (self._batches,)
 
-    def _spill(self, held: list[pa.RecordBatch], rest: Iterable[pa.RecordBatch]) -> None:
-        self.spill = Spill(".arrow")
-        with storage_errors(DOING), pa.ipc.new_file(self.spill.path, self._schema) as writer:
-            while held:
-                writer.write_batch(held.pop(0))
-            for batch in rest:
-                writer.write_batch(batch)
-        self._map(self.spill)
 
-    def _map(self, spill: Spill) -> None:
-        reader = pa.ipc.open_file(pa.memory_map(spill.path))
-        self._use([reader.get_batch(n) for n in range(reader.num_record_batches)])
+def _from_spill(spill: Spill, shapes: Shapes) -> Values:
+    values = Values([]) if spill.is_lost else Values.in_file(mapped_file(spill.path), shapes)
+    values.spill = spill
+    return values
 
-    def _use(self, batches: list[pa.RecordBatch]) -> None:
-        self._batches = batches
-        self._dense: dict[str, NDArray[Any] | None] = {}
-        self._firsts = np.cumsum([0, *(batch.num_rows for batch in batches[:-1])])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_dense": {}, "_batches": [] if self.spill else self._batches}
+def mapped_file(path: str) -> pa.Buffer:
+    with pa.memory_map(path) as file:  # The buffer keeps the mapping, and needs no descriptor.
+        return file.read_buffer()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if self.spill and not self.spill.is_lost:
-            self._map(self.spill)
+
+def write_values(sink: Any, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Shapes:
+    """Write an Arrow file that `Values.in_file` reads."""
+    found: dict[str, set[Any]] = {f.name: set() for f in schema if is_numeric(f.type)}
+    with pa.ipc.new_file(sink, schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+            for name, shapes in found.items():
+                numbers = to_numpy(batch.column(name), writable=False)
+                shapes.add(numbers.shape[1:] if numbers is not None and numbers.size else None)
+    return {n: list(own.pop()) for n, own in found.items() if len(own) == 1 and None not in own}
+
+
+class _InFile:
+    """A dense column in many batches of one mapped file. A row is found by its place there."""
+
+    def __init__(
+        self, data: pa.Buffer, parts: list[pa.Array], firsts: Int64s, shape: list[int]
+    ) -> None:
+        self._firsts, self._shape, self._width = firsts, shape, math.prod(shape)
+        starts = []
+        for part in parts:
+            while is_array(part.type):
+                part = part.flatten()
+            bits_before = 8 * (part.buffers()[1].address - data.address)
+            starts.append(bits_before // part.type.bit_width + part.offset)
+        self._starts = np.array(starts) - firsts * self._width
+        self._is_bits = pa.types.is_boolean(part.type)
+        dtype = np.dtype(np.uint8 if self._is_bits else part.type.to_pandas_dtype())
+        self._numbers = np.frombuffer(data, dtype, data.size // dtype.itemsize)
+        self._windows = sliding_window_view(self._numbers, 1 if self._is_bits else self._width)
+
+    def take(self, rows: Int64s, /, axis: int) -> NDArray[Any]:
+        starts = self._starts[self._firsts.searchsorted(rows, "right") - 1] + rows * self._width
+        if self._is_bits:
+            bits = starts[..., None] + np.arange(self._width)
+            found = (self._numbers[bits >> 3] >> (bits & 7) & 1).astype(bool)
+        else:
+            found = self._windows[starts]
+        shaped: NDArray[Any] = found.reshape((*rows.shape, *self._shape))
+        return shaped
 
 
 def is_numeric(kind: pa.DataType) -> bool:
@@ -95,10 +162,13 @@ def to_numpy(values: pa.Array, writable: bool = True) -> NDArray[Any] | None:
     """Return numeric values as one array, or None if any is NULL or their shapes differ."""
     shape = [len(values)]
     while is_array(values.type) and not values.null_count:
-        lengths = values.value_lengths().to_numpy()
-        if (lengths != lengths[:1]).any():
-            return None
-        shape.append(int(lengths.max(initial=0)))
+        if pa.types.is_fixed_size_list(values.type):
+            shape.append(values.type.list_size if len(values) else 0)
+        else:
+            lengths = values.value_lengths().to_numpy()
+            if (lengths != lengths[:1]).any():
+                return None
+            shape.append(int(lengths[0]) if len(lengths) else 0)
         values = values.flatten()
     if values.null_count:
         return None

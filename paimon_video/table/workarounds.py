@@ -43,7 +43,8 @@ def known_cause(table: Any, columns: list[str], error: BaseException | None) -> 
     changed = [
         name
         for name in columns
-        if any(
+        if name in table.field_dict
+        and any(
             f.id == table.field_dict[name].id and f.type != table.field_dict[name].type for f in old
         )
     ]

@@ -1,5 +1,6 @@
 """The share of a transcode that one thread or one worker does."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from paimon_video.arrays import Int64s
+from paimon_video.arrays import Bools, Int64s
 from paimon_video.errors import DataError
 from paimon_video.loading.read import read_rows
 from paimon_video.loading.reader import RowReader
@@ -20,8 +21,9 @@ from paimon_video.storage.errors import storage_errors
 from paimon_video.storage.scratch import scratch_folder
 from paimon_video.table.times import Seconds
 from paimon_video.transcoding.encoder import Encoding, Loss
-from paimon_video.writing.commit import Part, stage
 from paimon_video.writing.files import VideoFile, check_video
+from paimon_video.writing.packs import Run
+from paimon_video.writing.staging import Part, stage
 
 _FRAMES_AT_ONCE = 32
 
@@ -45,34 +47,30 @@ class Job:
     def _part(self, number: int, scratch: Path, losses: dict[str, Loss]) -> Part:
         index = self.reader.index
         positions = index.sequences.starts[number] + np.arange(index.sequences.lengths[number])
-        columns: list[Any] = []
-        files: list[VideoFile] = []
+        columns: dict[str, pa.Array] = {}
+        videos: dict[str, list[Run]] = {}
         for place, field in enumerate(self.schema):
             name = field.name
             if name == index.group_key:
-                columns.append(index.sequences.keys.take(np.full(len(positions), number)))
+                columns[name] = index.sequences.keys.take(np.full(len(positions), number))
             elif name == index.order_key:
-                columns.append(pa.array(index.sequences.orders(positions)))
+                columns[name] = pa.array(index.sequences.orders(positions))
             elif name in losses:
-                cells: list[bytes | None] = [None] * len(positions)
-                shown = np.flatnonzero(index.locate(name, positions)[0] != NULL)
-                if len(shown):
-                    path = scratch / f"{number}-{place}.mp4"
-                    fps = self._rate(number, name, positions[shown])
-                    loss = self.encoding.encode(self._pictures(name, positions[shown]), fps, path)
-                    losses[name] = losses[name].plus(loss)
-                    files.append(check_video(str(path)))
-                    for row, cell in zip(shown, files[-1].cells(range(len(shown))), strict=True):
-                        cells[row] = cell
-                columns.append(pa.array(cells, field.type))
+                is_shown, file = index.locate(name, positions)[0] != NULL, None
+                if is_shown.any():
+                    path, shown = scratch / f"{number}-{place}.mp4", positions[is_shown]
+                    fps = self._rate(number, name, shown)
+                    loss = self.encoding.encode(self._pictures(name, shown), fps, path)
+                    losses[name], file = losses[name].plus(loss), check_video(str(path))
+                videos[name] = list(_runs(file, is_shown))
             elif "large_binary" in str(field.type):
-                columns.append(
-                    pa.array(index.to_list(name, positions, BLOB_PARALLELISM), field.type)
-                )
+                values = index.to_list(name, positions, BLOB_PARALLELISM)
+                columns[name] = pa.array(values, field.type)
             else:
-                columns.append(index.take(name, positions))
-        arrays = [column.cast(f.type) for column, f in zip(columns, self.schema, strict=True)]
-        return Part(pa.Table.from_arrays(arrays, schema=self.schema), files)
+                columns[name] = index.take(name, positions)
+        plain = pa.schema(field for field in self.schema if field.name in columns)
+        arrays = [columns[field.name].cast(field.type) for field in plain]
+        return Part(pa.Table.from_arrays(arrays, schema=plain), videos)
 
     def _rate(self, number: int, column: str, positions: Int64s) -> float:
         if np.isnan(rate := self.rates.item(number)):
@@ -88,3 +86,12 @@ class Job:
                 where = self.reader.index.describe(column, int(positions[start]))
                 raise DataError(f"The resolution changes near {where}. Pass size=(height, width).")
             yield from part[:, :1] if self.reader.decodes[column].mode == "raw" else part
+
+
+def _runs(file: VideoFile | None, is_shown: Bools) -> Iterator[Run]:
+    """The new video has a frame for each row that is not NULL."""
+    first = 0
+    for has_frame, rows in itertools.groupby(is_shown.tolist()):
+        count = len(list(rows))
+        yield Run(file if has_frame else None, first, count)
+        first += count if has_frame else 0

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from pyarrow.fs import FileType
 from pypaimon import Schema
 from pypaimon.multimodal.connection import MultimodalConnection
 from pypaimon.multimodal.table import MultimodalTable
@@ -62,9 +63,9 @@ def drop_if_unused(table: MultimodalTable, companions: Sequence[str] = ()) -> No
 
 
 def _data_files(raw: Any) -> Iterator[Any]:
-    for folder in raw.file_io.list_directories(raw.table_path):
-        if (name := folder.base_name) not in _NOT_DATA:
-            yield from raw.file_io.list_status(f"{raw.table_path}/{name}")
+    for folder in raw.file_io.list_status(raw.table_path):
+        if folder.type == FileType.Directory and folder.base_name not in _NOT_DATA:
+            yield from raw.file_io.list_status(f"{raw.table_path}/{folder.base_name}")
 
 
 def ensure_intact(table: MultimodalTable, messages: Sequence[Any]) -> None:

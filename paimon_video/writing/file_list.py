@@ -20,6 +20,7 @@ from paimon_video.errors import (
 from paimon_video.table.location import Location, Options
 from paimon_video.table.selection import ORDER_KEY
 from paimon_video.writing.files import VideoFile
+from paimon_video.writing.fitting import CheckedEpisode, Episodes
 from paimon_video.writing.folders import read_folder
 from paimon_video.writing.list_parser import Entry, read_list
 from paimon_video.writing.videos import PathLike, check_videos, checked_episode
@@ -65,23 +66,28 @@ def import_entries(
     labels: Mapping[str, pa.Table] | None = None,
 ) -> MultimodalTable:
     files = check_videos((entry.path for entry in entries), progress)
-    episodes, problems = [], []
-    for entry in entries:
+
+    def episode(entry: Entry) -> CheckedEpisode:
         file = files[entry.path]
-        if isinstance(file, PaimonVideoError):
+        assert isinstance(file, VideoFile)
+        frames = _frames(entry, file, bounds)
+        given = {"path": entry.path} | ({} if entry.label is None else {"label": entry.label})
+        columns = {name: pa.repeat(value, len(frames)) for name, value in given.items()}
+        columns |= {} if labels is None else _labels(entry, labels, frames, columns)
+        return checked_episode(entry.origin or entry.path, {"video": file}, columns, frames.start)
+
+    good, problems = [], []
+    for entry in entries:
+        if isinstance(file := files[entry.path], PaimonVideoError):
             problems.append((entry.origin and f"{entry.origin}: ", file))
             continue
         try:
-            frames = _frames(entry, file, bounds)
-            given = {"path": entry.path} | ({} if entry.label is None else {"label": entry.label})
-            columns = {name: pa.repeat(value, len(frames)) for name, value in given.items()}
-            columns |= {} if labels is None else _labels(entry, labels, frames, columns)
-            name = entry.origin or entry.path
-            episodes.append(checked_episode(name, {"video": file}, columns, frames.start))
+            episode(entry)
+            good.append(entry)
         except DataError as error:
             problems.append(("", error))
     settle(problems, len(entries), "videos", skip_bad)
-    return destination.append(episodes, progress)
+    return destination.append(Episodes(episode, good), progress)
 
 
 def _labels(
@@ -115,7 +121,8 @@ def _frames(entry: Entry, file: VideoFile, unit: str) -> range:
                 f"{entry.origin}: with bounds='frames', start and end are whole numbers."
             )
     else:
-        times = file.seconds - file.seconds[0]
+        times = file.seconds
+        times = times - times[0]
         slack = times[-1] / max(len(file) - 1, 1)  # Durations in lists are often rounded up.
     length = len(file) if unit == "frames" else times[-1] + slack
     start = entry.start + length * (entry.start < 0)

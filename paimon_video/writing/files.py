@@ -1,15 +1,15 @@
 """Check a video file and describe it for the writer."""
 
 import contextlib
-import io
 import os
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pypaimon.table.row.blob import VideoFrameDescriptor
 from pypaimon.table.row.video_keyframe_index import VideoKeyframeIndex
 
 from paimon_video.errors import DecodeError, NotFoundError, StorageError
@@ -19,49 +19,49 @@ from paimon_video.media.length import declared_size
 from paimon_video.media.packets import PacketTable
 from paimon_video.media.source import ByteSource
 
+_COPIED_AT_ONCE = 4 << 20
+_KEYFRAMES_KEPT = 64  # A longer index is built when it is written, and takes no memory till then.
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class VideoFile:
-    """A file that has been found to be a whole video."""
+    """A file that has been found to be a whole video. It is small, however long that is."""
 
     path: str
     size: int
     modified_ns: int
-    seconds: NDArray[np.float64]  # The timestamp of each frame.
-    keyframe_index: bytes
+    frames: int
+    _time_base: Fraction
+    _tick_steps: bytes  # Compressed. They are nearly always all the same.
+    _index: bytes | None
 
     def __len__(self) -> int:
-        return len(self.seconds)
+        return self.frames
 
-    def cells(self, frames: range) -> list[bytes]:
-        """Return descriptors that point into what `open` gives."""
-        index = (self.size, len(self.keyframe_index)) if self.keyframe_index else (-1, 0)
-        return [
-            VideoFrameDescriptor(self.path, 0, self.size, n, *index).serialize() for n in frames
-        ]
+    @property
+    def seconds(self) -> NDArray[np.float64]:
+        """The timestamp of each frame."""
+        ticks = np.cumsum(np.frombuffer(zlib.decompress(self._tick_steps), np.int64))
+        return ticks.astype(np.float64) * self._time_base.numerator / self._time_base.denominator
 
-    def open(self) -> io.RawIOBase:
-        """Return the video followed by its index: pypaimon wants both from one file."""
-        status = os.stat(self.path)
-        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
-            raise StorageError(f"{self.path} changed during the import. Import it again.")
-        return _WithTail(self.path, self.size, self.keyframe_index)
+    def keyframe_index(self) -> bytes:
+        if self._index is not None:
+            return self._index
+        with opened_video(self.path) as (_, source, table):
+            return _keyframe_index(source, table)
 
-
-class _WithTail(io.FileIO):
-    def __init__(self, path: str, size: int, tail: bytes) -> None:
-        super().__init__(path)
-        self._size, self._tail = size, tail
-
-    def read(self, count: Any = -1) -> bytes:
-        at = self.tell()
-        if at < self._size:
-            if data := super().read(count):
-                return data
-            raise StorageError(f"{self.name} was cut short during the import. Import it again.")
-        data = self._tail[at - self._size :][: None if count is None or count < 0 else count]
-        self.seek(at + len(data))
-        return data
+    def copy_to(self, stream: Any) -> None:
+        with open(self.path, "rb", buffering=0) as file:
+            status, left = os.fstat(file.fileno()), self.size
+            if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
+                raise StorageError(f"{self.path} changed during the import. Import it again.")
+            while left:
+                if not (data := file.read(min(left, _COPIED_AT_ONCE))):
+                    raise StorageError(
+                        f"{self.path} was cut short during the import. Import it again."
+                    )
+                stream.write(data)
+                left -= len(data)
 
 
 def check_video(path: str) -> VideoFile:
@@ -82,9 +82,16 @@ def opened_video(path: str) -> Iterator[tuple[VideoFile, ByteSource, PacketTable
 
             source = ByteSource(status.st_size, read_at)
             table = whole_table(source)
-            index, seconds = _keyframe_index(source, table), table.seconds(np.arange(len(table)))
+            is_short = len(table.starts[0]) <= _KEYFRAMES_KEPT
+            steps = np.diff(table.frame_pts.astype(np.int64), prepend=0)
             found = VideoFile(
-                os.path.abspath(path), source.size, status.st_mtime_ns, seconds, index
+                os.path.abspath(path),
+                source.size,
+                status.st_mtime_ns,
+                len(table),
+                table.packets.time_base,
+                zlib.compress(steps.tobytes(), 1),
+                _keyframe_index(source, table) if is_short else None,
             )
             yield found, source, table
     except DecodeError as error:
@@ -123,11 +130,10 @@ def _keyframe_index(source: ByteSource, table: PacketTable) -> bytes:
         return b""
     skipped = (b"mdat", b"free", b"skip")
     ranges = [(b.start, (b.body if b.kind in skipped else b.end) - b.start) for b in top]
-    keyframes = [
-        (frame, table.frame_pts.item(frame), table.packets.positions.item(packet))
-        for packet in table.starts[0].tolist()
-        if (frame := table.packet_frames.item(packet)) >= 0
-    ]
+    packets = table.starts[0][table.packet_frames[table.starts[0]] >= 0]
+    frames = table.packet_frames[packets]
+    columns = frames, table.frame_pts[frames], table.packets.positions[packets]
+    keyframes = list(zip(*(column.tolist() for column in columns), strict=True))
     step = len(keyframes) // VideoKeyframeIndex.MAX_KEYFRAME_COUNT + 1
     try:
         return bytes(VideoKeyframeIndex(ranges, keyframes[::step]).serialize())

@@ -1,8 +1,9 @@
 """The schema that imported episodes need, and whether they fit a table that exists."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pyarrow as pa
 from pypaimon.schema.data_types import PyarrowFieldParser
@@ -37,6 +38,19 @@ class CheckedEpisode:
     @property
     def columns(self) -> list[str]:
         return [*self.rows.column_names, *self.videos]
+
+
+class Episodes(Sequence[CheckedEpisode]):
+    """Builds each episode when it is asked for, so that only one's rows are in memory."""
+
+    def __init__(self, build: Callable[[Any], CheckedEpisode], items: Sequence[Any]) -> None:
+        self._build, self._items = build, items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, number: Any) -> Any:
+        return self._build(self._items[number])
 
 
 def check_alike(episode: CheckedEpisode, first: CheckedEpisode) -> None:
@@ -102,11 +116,20 @@ def fitting_schema(query: Query, episode: CheckedEpisode) -> pa.Schema:
     return schema
 
 
+def surely_fit(episodes: Sequence[CheckedEpisode], schema: pa.Schema) -> bool:
+    """Whether episodes with these types of columns fit, whatever their values."""
+    fields = (field for episode in episodes for field in episode.rows.schema)
+    return all(f.type == schema.field(f.name).type and not is_array(f.type) for f in fields)
+
+
 def conformed(episode: CheckedEpisode, first: CheckedEpisode, schema: pa.Schema) -> CheckedEpisode:
     check_alike(episode, first)
     columns = {}
     for name in episode.rows.column_names:
         values, kind = episode.rows[name], schema.field(name).type
+        if values.type == kind:
+            columns[name] = values
+            continue
         if values.null_count == len(values):
             values = pa.nulls(len(values), kind)
         elif pa.types.is_large_binary(kind) and (frames := raw_frames(values)) is not None:

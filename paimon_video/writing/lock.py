@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from paimon_video.errors import StorageError
-from paimon_video.runtime.locks import locked_path
+from paimon_video.runtime.locks import passing_lock
 from paimon_video.storage.atomic import create_file
 from paimon_video.storage.paths import is_local, normalized
 
@@ -62,7 +62,7 @@ def folder_lock(table: Path) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):  # Some network file systems have no locks.
             table.parent.mkdir(parents=True, exist_ok=True)
-            held.enter_context(locked_path(table.with_name(f".{table.name}.lock")))
+            held.enter_context(passing_lock(table.with_name(f".{table.name}.lock")))
         yield
 
 

@@ -11,6 +11,7 @@ from paimon_video.runtime.progress import with_progress
 T = TypeVar("T")
 
 _LEAST_SHARES = 32  # Enough to even the load out, and few enough to keep files large.
+_MOST_BYTES_A_SHARE = 1 << 30
 
 
 def import_ray() -> Any:
@@ -76,3 +77,16 @@ def shares(sizes: Sequence[int], most: int, tied: Sequence[bool] = ()) -> list[r
             size = 0
         size += own
     return list(map(range, starts, [*starts[1:], len(sizes)]))
+
+
+def video_shares(files: Sequence[Sequence[Any]]) -> list[range]:
+    """Cut episodes into shares by their video files, which are stored once only within a share."""
+    sizes, tied, before, since_cut = [], [], set[str](), 0
+    for own in files:
+        new = {file.path: file.size for file in own if file.path not in before}
+        # LeRobot's cameras change files at different episodes, so some video must be stored twice.
+        is_free = len(new) == len({file.path for file in own})
+        tied.append(not (is_free or (new and since_cut > 8 * _MOST_BYTES_A_SHARE)))
+        sizes.append(sum(new.values()))
+        before, since_cut = {file.path for file in own}, sizes[-1] + (since_cut if tied[-1] else 0)
+    return shares([size or 1 for size in sizes], _MOST_BYTES_A_SHARE, tied)

@@ -19,7 +19,7 @@ from paimon_video.errors import (
 )
 from paimon_video.table.location import Location, Options
 from paimon_video.writing.files import VideoFile, check_video
-from paimon_video.writing.fitting import CheckedEpisode
+from paimon_video.writing.fitting import CheckedEpisode, Episodes
 from paimon_video.writing.rows import to_table
 from paimon_video.writing.spread import Spread
 from paimon_video.writing.writer import EPISODE, FRAME, Destination, without_keys
@@ -71,18 +71,20 @@ def import_videos(
     files = {path: file for path, file in found.items() if isinstance(file, VideoFile)}
     problems = [("", error) for error in found.values() if isinstance(error, PaimonVideoError)]
     settle(problems, len(found), "videos", skip_bad)
-    episodes = []
-    for number, (item, columns) in enumerate(zip(items, paths, strict=True)):
-        if not files.keys() >= {*columns.values()}:
-            continue
+
+    def episode(number: int) -> CheckedEpisode:
+        item, columns = items[number], paths[number]
         name = f"item {number} ({', '.join(columns.values())})"
         cameras = {column: files[path] for column, path in columns.items()}
         if isinstance(item, Episode):
-            episodes.append(checked_episode(name, cameras, item.rows, item.first_frame))
-        else:
-            rows = {"path": pa.repeat(columns["video"], len(cameras["video"]))}
-            episodes.append(checked_episode(name, cameras, rows, None))
-    return destination.append(episodes, progress, ray)
+            return checked_episode(name, cameras, item.rows, item.first_frame)
+        rows = {"path": pa.repeat(columns["video"], len(cameras["video"]))}
+        return checked_episode(name, cameras, rows, None)
+
+    whole = [
+        n for n, columns in enumerate(paths) if all(path in files for path in columns.values())
+    ]
+    return destination.append(Episodes(episode, whole), progress, ray)
 
 
 def _paths(item: PathLike | Episode) -> dict[str, str]:

@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -19,14 +19,16 @@ from paimon_video.table.query import Query
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY
 from paimon_video.table.snapshot import PinnedScan
 from paimon_video.writing import fitting
-from paimon_video.writing.commit import Part, commit_staged, latest_snapshot, lost_race, stage
+from paimon_video.writing.commit import Properties, commit_staged, latest_snapshot, lost_race
 from paimon_video.writing.destination import create_table, drop_if_unused
 from paimon_video.writing.fitting import CheckedEpisode
-from paimon_video.writing.spread import Spread, shares
+from paimon_video.writing.packs import Run
+from paimon_video.writing.spread import Spread, video_shares
+from paimon_video.writing.staging import Part, stage
 
 EPISODE, FRAME = GROUP_KEY, ORDER_KEY
 
-_MOST_BYTES_A_SHARE = 1 << 30
+NEXT_EPISODE = "paimon-video.next-episode"  # A snapshot's property. Without it, the rows are read.
 
 
 def without_keys(rows: pa.Table, name: str) -> pa.Table:
@@ -48,34 +50,43 @@ class Destination:
     ) -> None:
         self._catalog, self._name = resolve(location, options)
         self._ragged: Collection[str] = checks.names(ragged, "ragged")
+        self.episodes_added = self.rows_added = 0
 
     def append(
         self, episodes: Iterable[CheckedEpisode], progress: bool, ray: bool = False
     ) -> MultimodalTable:
         """Write all of `episodes`, or leave the table as it was.
 
-        A list is checked whole before anything is written. An iterator is taken one by one.
+        A sequence is checked whole before anything is written. An iterator is taken one by one.
         """
-        rest = iter(episodes)
-        known = list(rest if isinstance(episodes, list) else itertools.islice(rest, 1))
+        is_known = isinstance(episodes, Sequence)
+        rest = iter(() if is_known else episodes)
+        known = episodes if isinstance(episodes, Sequence) else list(itertools.islice(rest, 1))
         if not known:
             raise ArgumentError("There is nothing to import.")
         first, table = known[0], find_table(self._catalog, self._name)
-        for episode in known:
+        # Episodes whose columns have the same types need checking only once, save for their values.
+        kinds = {(e.rows.schema, tuple(e.videos)): e for e in reversed(known)}
+        for episode in kinds.values():
             fitting.check_alike(episode, first)
         query = None if table is None else Query.of(table)
-        schema = fitting.fitting_schema(query, first) if query else fitting.new_schema(known)
+        samples = [first, *kinds.values()]
+        schema = fitting.fitting_schema(query, first) if query else fitting.new_schema(samples)
         shapes = fitting.Shapes(query, schema, self._ragged)
 
         def conformed(episode: CheckedEpisode) -> CheckedEpisode:
             return shapes.checked(fitting.conformed(episode, first, schema))
 
-        ready = itertools.chain(list(map(conformed, known)), map(conformed, rest))
-        total = len(known) if isinstance(episodes, list) else None
+        if is_known and not fitting.surely_fit(samples, schema):
+            deque(map(conformed, known), 0)
+        ready = map(conformed, itertools.chain(known, rest))
         table = table or create_table(self._catalog, self._name, schema, list(first.videos))
         try:
+            total = len(known) if is_known else None
             shown = with_progress(ready, progress and not ray and "Writing", total)
-            _write(table, schema, shown, Spread(ray, progress))
+            self.episodes_added, self.rows_added = _write(
+                table, schema, shown, Spread(ray, progress)
+            )
         except BaseException:
             if query is None:
                 drop_if_unused(table)
@@ -85,52 +96,59 @@ class Destination:
 
 def _write(
     table: MultimodalTable, schema: pa.Schema, episodes: Iterable[CheckedEpisode], spread: Spread
-) -> None:
+) -> tuple[int, int]:
+    """Return how many episodes and rows were added."""
     with storage_errors(f"Cannot import into {table.name}"):
         base, first_number = latest_snapshot(table), next_episode(table)
+    lengths: list[int] = []
 
-    def check_numbers() -> None:
-        if latest_snapshot(table) != base and next_episode(table) != first_number:
+    def parts() -> Iterator[Part]:
+        for number, episode in enumerate(episodes, first_number):
+            lengths.append(episode.rows.num_rows)
+            yield _part(schema, number, episode)
+
+    def check_numbers() -> Properties:
+        latest = latest_snapshot(table)
+        if latest != base and next_episode(table) != first_number:
             raise lost_race(table)
+        return next_episode_note(latest, first_number + len(lengths))
 
-    write = functools.partial(_stage, table.raw_table, schema)
-    numbered: Any = enumerate(episodes, first_number)
     if spread.on_ray:
-        numbered = list(numbered)
-        files = [{file.path: file.size for file in e.videos.values()} for _, e in numbered]
-        # A video is stored once only within one writer.
-        tied = [False, *(bool(a.keys() & b.keys()) for a, b in itertools.pairwise(files))]
-        runs = shares([sum(each.values()) for each in files], _MOST_BYTES_A_SHARE, tied)
-        staged = spread(write, [numbered[run.start : run.stop] for run in runs], "Writing")
+        known = list(parts())
+        files = [[run.file for (run,) in part.videos.values()] for part in known]
+        runs = [known[run.start : run.stop] for run in video_shares(files)]
+        staged = spread(functools.partial(stage, table.raw_table), runs, "Writing")
     else:
-        staged = [write(numbered)]
+        staged = [stage(table.raw_table, parts())]
     commit_staged(table, [message for messages in staged for message in messages], check_numbers)
+    return len(lengths), sum(lengths)
 
 
-def _stage(
-    table: Any, schema: pa.Schema, numbered: Iterable[tuple[int, CheckedEpisode]]
-) -> list[Any]:
-    return stage(table, (Part(_arrow_rows(schema, n, e), e.videos.values()) for n, e in numbered))
-
-
-def _arrow_rows(schema: pa.Schema, number: int, episode: CheckedEpisode) -> pa.Table:
+def _part(schema: pa.Schema, number: int, episode: CheckedEpisode) -> Part:
     rows, count = episode.rows, episode.rows.num_rows
-    frames = range(episode.first_frame, episode.first_frame + count)
-    values = {
-        EPISODE: np.full(count, number),
-        FRAME: np.arange(count),
-        **{name: file.cells(frames) for name, file in episode.videos.items()},
+    columns = dict(zip(rows.column_names, rows.columns, strict=True))
+    for name, values in ((EPISODE, np.full(count, number)), (FRAME, np.arange(count))):
+        columns[name] = pa.array(values).cast(schema.field(name).type)
+    plain = [field for field in schema if field.name not in episode.videos]
+    arrays = [columns[f.name] if f.name in columns else pa.nulls(count, f.type) for f in plain]
+    videos = {
+        name: [Run(file, episode.first_frame, count)] for name, file in episode.videos.items()
     }
-    arrays = [
-        rows[field.name]
-        if field.name in rows.column_names
-        else pa.array(values.get(field.name, [None] * count), field.type)
-        for field in schema
-    ]
-    return pa.Table.from_arrays(arrays, schema=schema).combine_chunks()
+    return Part(pa.Table.from_arrays(arrays, schema=pa.schema(plain)), videos)
 
 
 def next_episode(table: MultimodalTable) -> int:
+    """Return the number after the highest. The import that made a snapshot has noted it there."""
+    latest = table.raw_table.snapshot_manager().get_latest_snapshot()
+    noted = ((latest and latest.properties) or {}).get(NEXT_EPISODE, "")
+    snapshot, _, number = noted.partition(":")
+    if latest and snapshot == str(latest.id) and number.isdecimal():
+        return int(number)
     batches = PinnedScan(Query.of(table), [EPISODE]).batches()
     highest = (pc.max(batch.column(0)).as_py() for batch in batches)
     return max((int(number) + 1 for number in highest if number is not None), default=0)
+
+
+def next_episode_note(latest: int | None, number: int) -> Properties:
+    """It names its snapshot, so it does not count if another writer's commit came between."""
+    return {NEXT_EPISODE: f"{(latest or 0) + 1}:{number}"}

@@ -17,9 +17,10 @@ def public():
     """Yield the name and the function or class of everything public."""
     for name in sorted(pv.__all__):
         yield name, (value := getattr(pv, name))
-        for member, inner in vars(value).items() if inspect.isclass(value) else ():
-            if not member.startswith("_") and inspect.isfunction(getattr(inner, "__func__", inner)):
-                yield f"{name}.{member}", getattr(value, member)
+        for member, inner in inspect.getmembers(value) if inspect.isclass(value) else ():
+            is_ours = str(getattr(inner, "__module__", "")).startswith("paimon_video")
+            if is_ours and not member.startswith("_") and inspect.isroutine(inner):
+                yield f"{name}.{member}", inner
     for integration in ("ray", "spark"):
         module = importlib.import_module(f"paimon_video.integrations.{integration}")
         yield from ((f"integrations.{integration}.{n}", getattr(module, n)) for n in module.__all__)

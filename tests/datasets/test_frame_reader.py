@@ -65,10 +65,10 @@ def test_threads_share_a_reader(reader):
 def test_a_look_up_fetches_only_the_packets_needed(table):
     reader = pv.FrameReader(table)
     reader.read(torch.tensor(1), np.array([0]))
-    before = reader._reader.totals()["bytes_read"]
+    before = reader._reader.files().bytes_read
     reader.read(1, [41, 8], ["video"])
     sizes = [size for _, size, _ in tables.packet_ranges(PATHS[1])]
-    assert reader._reader.totals()["bytes_read"] - before == sizes[8] + sizes[40] + sizes[41]
+    assert reader._reader.files().bytes_read - before == sizes[8] + sizes[40] + sizes[41]
 
 
 def test_what_does_not_exist_is_named(table):

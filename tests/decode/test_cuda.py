@@ -84,7 +84,7 @@ def test_few_decoders_are_parked(tmp_path, stand_in):
 
 
 def test_vp9_files_of_one_size_keep_their_own_pixel_formats(tmp_path):
-    for layout in ("yuv420p", "yuv420p10le", "yuv444p"):
+    for layout in ("yuv420p", "yuv422p", "yuv444p"):
         path = tmp_path / f"{layout}.mp4"
         with av.open(str(path), "w") as container:
             stream = container.add_stream("libvpx-vp9", 30, width=32, height=32, pix_fmt=layout)

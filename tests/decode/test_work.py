@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import paimon_video as pv
-from paimon_video.datasets.windows import source_of
+from paimon_video.datasets.base import source_of
 from tests.support import awkward, clips, tables
 from tests.support.truth import assert_frames
 

@@ -12,7 +12,6 @@ from pypaimon.schema.schema_change import SchemaChange
 import paimon_video as pv
 from paimon_video.lerobot import companions, videos
 from paimon_video.lerobot.layout import Segment, SourceEpisode
-from paimon_video.writing.files import VideoFile
 from tests.support import robots, tables
 from tests.support.robots import ALL_KINDS, TOP, V21, V30, assert_holds, companion, truth
 
@@ -132,13 +131,13 @@ def test_extra_frames_on_request(tmp_path):
     ("change", "message"),
     [
         ({"codebase_version": "v1.6"}, "version v1.6"),
-        ({"fps": 0}, "fps is 0"),
+        ({"fps": 0}, "0 as .fps."),
         ({"total_episodes": 4}, "counts 4 episodes"),
         ({"total_frames": 5}, "counts 5 frames"),
         ({"features": {}}, "lacks the features"),
         ({"data_path": "../{file_index}"}, "outside"),
         ({"video_path": "{nope}"}, "nope"),
-        ({"features": 3}, "malformed"),
+        ({"features": 3}, "not an object"),
     ],
 )
 def test_bad_metadata(tmp_path, change, message):
@@ -166,7 +165,7 @@ def test_drifting_timestamps_stay_aligned(lengths, drift):
         SourceEpisode(n, length, None, {TOP: Segment(None, times[n], times[n + 1])})
         for n, length in enumerate(lengths)
     ]
-    file = VideoFile("", 0, 0, np.arange(firsts[-1]) / 30, b"")
+    file = np.arange(firsts[-1]) / 30
     assert list(videos._first_frames(file, TOP, episodes, 30, False)) == firsts[:-1].tolist()
 
 
@@ -203,14 +202,14 @@ def test_a_dropped_frame_is_blamed_on_its_own_episode(dropped):
         SourceEpisode(n, b - a, None, {TOP: Segment(None, a / 30, b / 30)})
         for n, (a, b) in enumerate(itertools.pairwise(bounds))
     ]
-    file = VideoFile("", 0, 0, np.delete(np.arange(40), dropped) / 30, b"")
+    file = np.delete(np.arange(40), dropped) / 30
     found = videos._first_frames(file, TOP, episodes, 30, True)
     wanted = [
         None if a <= dropped < b else a - (dropped < a) for a, b in itertools.pairwise(bounds)
     ]
     assert [None if isinstance(first, str) else first for first in found] == wanted
     for rate in (25, 60):
-        file = VideoFile("", 0, 0, np.arange(60) / rate, b"")
+        file = np.arange(60) / rate
         assert all(
             "out of step" in why for why in videos._first_frames(file, TOP, episodes, 30, True)
         )

@@ -39,7 +39,7 @@ def test_resume_gives_exactly_the_remaining_batches(table, shuffle):
     keys_in(first)
     assert keys_in(itertools.islice(first, 24)) == epochs[1][:96]
     state = saved(first)
-    assert len(json.dumps(state)) < 600 and state["version"] == 1
+    assert len(json.dumps(state)) < 700 and state["version"] == 2
 
     resumed = loader_of(table, shuffle)
     resumed.load_state_dict(state)
@@ -132,7 +132,7 @@ def test_a_tag_resumes_the_snapshot_that_it_names(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"version": 2}, {"epoch": -1}, {"stages": [{}]}, {"stages": None}, {"windows": 3}]
+    "change", [{"version": 3}, {"epoch": -1}, {"stages": [{}]}, {"stages": None}, {"windows": 3}]
 )
 def test_a_damaged_state_is_refused(table, change):
     loader = loader_of(table)

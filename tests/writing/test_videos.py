@@ -10,7 +10,7 @@ from pypaimon.table.row.video_keyframe_index import VideoKeyframeIndex
 from pypaimon.write.table_commit import BatchTableCommit
 
 import paimon_video as pv
-from paimon_video.writing import commit, writer
+from paimon_video.writing import files, writer
 from tests.support import clips, tables
 from tests.support.truth import assert_frames
 
@@ -163,15 +163,15 @@ def test_failure_while_writing_leaves_nothing_and_a_retry_works(
 ):
     if exists:
         tables.imported(tmp_path, A)
-    before, real = files_in(tmp_path), commit._Videos.new_input_stream
+    before, real = files_in(tmp_path), files.VideoFile.copy_to
 
-    def fail_on_b(self, uri):
-        if uri == str(B):
+    def fail_on_b(self, stream):
+        if self.path == str(B):
             raise failure
-        return real(self, uri)
+        return real(self, stream)
 
     with monkeypatch.context() as patch:
-        patch.setattr(commit._Videos, "new_input_stream", fail_on_b)
+        patch.setattr(files.VideoFile, "copy_to", fail_on_b)
         with pytest.raises(type(failure)):
             tables.imported(tmp_path, A, B)
     assert files_in(tmp_path) == before
@@ -181,21 +181,21 @@ def test_failure_while_writing_leaves_nothing_and_a_retry_works(
 def test_a_failed_commit_shows_no_row(tmp_path, monkeypatch):
     table = tables.imported(tmp_path, A)
     with monkeypatch.context() as patch:
-        patch.setattr(BatchTableCommit, "commit", lambda *_: 1 / 0)
+        patch.setattr(BatchTableCommit, "commit", lambda *_, **__: (tmp_path / "no/such").touch())
         with pytest.raises(pv.PaimonVideoError, match=r"Cannot commit to default\.t"):
             tables.imported(tmp_path, B)
     assert table.scan().to_arrow().num_rows == 60
 
 
 def test_a_concurrent_import_does_not_share_episode_numbers(tmp_path, monkeypatch):
-    table, real = tables.imported(tmp_path, A), writer._arrow_rows
+    table, real = tables.imported(tmp_path, A), writer.stage
 
     def import_meanwhile(*arguments):
-        monkeypatch.setattr(writer, "_arrow_rows", real)
+        monkeypatch.setattr(writer, "stage", real)
         tables.imported(tmp_path, A)
         return real(*arguments)
 
-    monkeypatch.setattr(writer, "_arrow_rows", import_meanwhile)
+    monkeypatch.setattr(writer, "stage", import_meanwhile)
     with pytest.raises(pv.PaimonVideoError, match="Another writer"):
         tables.imported(tmp_path, B)
     assert len(tables.single_frames(table, window_size=60)) == 2

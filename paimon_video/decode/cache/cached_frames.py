@@ -55,7 +55,7 @@ class CachedFrames:
             yield frame, stored
         if not needed:
             return
-        frames = sorted(needed | (self._column.shown(request.video, gop) - file.listed(gop)))
+        frames = sorted(needed | (self._column.shown(request.video_id, gop) - file.listed(gop)))
         whole = Request(request.video, frames, request.options, follows=False)
         for frame, picture in self._inner.pictures(whole):
             if not isinstance(picture, DecodeError):

@@ -10,9 +10,12 @@ import time
 from collections.abc import Callable
 
 import av
+import numpy as np
 import PIL
 import xxhash
 
+from paimon_video import limits
+from paimon_video.arrays import Int64s
 from paimon_video.decode.cache import packet_file
 from paimon_video.decode.cache.frame_file import LAYOUT, FrameFile, to_record
 from paimon_video.decode.cache.store import FrameCache, Store
@@ -36,7 +39,7 @@ def _digest(*parts: object) -> str:
 
 def _frames_name(where: Encoded, options: Decode) -> str:
     backend = "torchcodec" if options.backend == "torchcodec" else "pyav"
-    return _digest(*where.key, backend, options.size, options.mode, LAYOUT) + ".frames"
+    return _digest(*where.key, backend, options.size, options.fit, options.mode, LAYOUT) + ".frames"
 
 
 def _packets_name(where: Encoded) -> str:
@@ -57,17 +60,30 @@ class CachedColumn:
     def file(self, where: Encoded) -> FrameFile:
         return FrameFile(self.disk.store, *self._name_and_identity(where))
 
-    def shown(self, where: Encoded, frames: range) -> set[int]:
+    def shown(self, video: int, frames: range) -> set[int]:
         """Return those of a video's `frames` that some row shows."""
+        ids, starts, stops, reaches = self._runs
+        first, last = ids.searchsorted([video, video + 1]).tolist()
+        last = first + int(starts[first:last].searchsorted(frames.stop))
+        first += int(reaches[first:last].searchsorted(frames.start, "right"))
         return {
             frame
-            for run in self._runs.get(where, ())
-            for frame in range(max(run.start, frames.start), min(run.stop, frames.stop))
+            for start, stop in zip(
+                starts[first:last].tolist(), stops[first:last].tolist(), strict=True
+            )
+            for frame in range(max(start, frames.start), min(stop, frames.stop))
         }
 
     @functools.cached_property
-    def _runs(self) -> dict[Encoded, list[range]]:
-        return self.cells.runs_by_video()
+    def _runs(self) -> tuple[Int64s, Int64s, Int64s, Int64s]:
+        """Sorted by video and start. The last is how far any run of the video so far reaches."""
+        cells = self.cells
+        order = np.lexsort((cells.frames, cells.ids))
+        ids, starts = cells.ids[order], cells.frames[order]
+        stops = starts + np.diff(cells.rows, append=cells.row_count)[order]
+        lifted = ids * (limits.PACKETS + 1)  # So that one running maximum serves all videos.
+        reaches = np.maximum.accumulate(stops.clip(0, limits.PACKETS) + lifted) - lifted
+        return ids, starts, stops, reaches
 
 
 class DiskCache:
@@ -155,12 +171,12 @@ class DiskCache:
             return
         self._has_dropped, everything = True, range(sys.maxsize)
         for column in self._columns.values():
-            for where in column.cells.videos:
+            for video, where in enumerate(column.cells.videos):
                 if not (self.store.root / _frames_name(where, column.options)).exists():
                     continue
                 with column.file(where) as file:
                     listed = file.listed(everything)
-                if 2 * len(listed & column.shown(where, everything)) < len(listed):
+                if 2 * len(listed & column.shown(video, everything)) < len(listed):
                     self.store.remove(file.name)
 
     def _names(self) -> set[str]:

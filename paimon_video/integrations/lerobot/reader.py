@@ -17,7 +17,8 @@ from lerobot.datasets.feature_utils import check_delta_timestamps, get_delta_ind
 from lerobot.datasets.utils import resolve_episode_indices
 
 from paimon_video import checks
-from paimon_video.datasets.windows import ContiguousWindowDataset, checked_index, source_of
+from paimon_video.datasets.base import checked_index, source_of
+from paimon_video.datasets.windows import ContiguousWindowDataset
 from paimon_video.errors import DataError, report
 from paimon_video.integrations.lerobot.localize import StorageOptions, cache_of, pinned_query
 from paimon_video.loading.buffers import Recycler

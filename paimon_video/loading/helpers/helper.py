@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paimon_video.decode.job import Job, Result
-from paimon_video.decode.videos import Videos
+from paimon_video.decode.worker import Sources
 from paimon_video.errors import BackendError, StorageError
 from paimon_video.loading.helpers.buffer_pool import BufferPool
 from paimon_video.loading.helpers.messages import (
@@ -32,7 +32,6 @@ from paimon_video.loading.helpers.process import Process
 from paimon_video.loading.helpers.shared import SharedBuffer
 from paimon_video.runtime.threads import stop_if_asked
 from paimon_video.storage.encoded import Encoded
-from paimon_video.storage.files import Files
 
 _POLL_SECONDS = 0.1
 _TRIES = 2  # One death may be bad luck, such as the kernel running out of memory.
@@ -49,8 +48,8 @@ class Team:
     setup: Setup
     passes: Passes
     buffers: BufferPool
-    videos: Videos  # The trainer's own, which lists the videos that crash a decoder.
-    files: Files  # Likewise. All helpers must see the same version of each file.
+    # The trainer's own. They list the videos that crash a decoder, and the version of each file.
+    sources: list[Sources]
 
 
 @dataclass(eq=False)
@@ -94,7 +93,7 @@ class Helper:
     def _spawn(self) -> None:
         self._process, self._is_broken = Process(), False
         self._attached: set[int] = set()
-        self._refused: set[Encoded] = set()
+        self._refused: set[tuple[int, Encoded]] = set()
         self._defined: set[PassId] = set()
         self._changed_file: str | None = None
         self.decoders_open = 0
@@ -165,9 +164,11 @@ class Helper:
             if buffer.number not in self._attached:
                 self._attached.add(buffer.number)
                 channel.send(Attach(buffer.number), [buffer.file.handle])
-        for video in team.videos.refused.keys() - self._refused:
-            self._refused.add(video)
-            channel.send(Refuse(video, team.videos.refused[video]))
+        for part, sources in enumerate(team.sources):
+            for video, reason in list(sources.videos.refused.items()):
+                if (part, video) not in self._refused:
+                    self._refused.add((part, video))
+                    channel.send(Refuse(part, video, reason))
         if ticket.functions and ticket.of_pass not in self._defined:
             self._defined.add(ticket.of_pass)
             channel.send(Define(ticket.of_pass, ticket.functions))
@@ -195,8 +196,8 @@ class Helper:
             self._frames = _MEMORY_OF_SPEED * self._frames + frames
             self._cpu_seconds = _MEMORY_OF_SPEED * self._cpu_seconds + message.cpu_seconds
         try:
-            for uri, version in message.versions.items():
-                self._team.files.check_version(uri, version)
+            for part, uri, version in message.versions:
+                self._team.sources[part].files.check_version(uri, version)
         except StorageError as error:
             self._changed_file = str(error)
         ticket.settle(StorageError(self._changed_file) if self._changed_file else message.answer)
@@ -238,8 +239,9 @@ class Helper:
             part = ticket.content._replace(jobs=[job])
             answer, fate = self._alone(ticket, part)
             if fate:
+                refused = self._team.sources[job.column[0]].videos.refused
                 for video in job.videos.values():
-                    self._team.videos.refused[video] = f"it crashes the decoder ({fate})"
+                    refused[video] = f"it crashes the decoder ({fate})"
                 answer, fate = self._alone(ticket, part)
             if fate:
                 return BackendError(f"Helper processes keep ending with {fate}, whatever they do.")

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from paimon_video.decode.job import Result, by_column
-from paimon_video.decode.worker import Holdings, Sources, Worker
+from paimon_video.decode.worker import Holdings, Worker, open_sources
 from paimon_video.loading.helpers.channel import Channel
 from paimon_video.loading.helpers.messages import (
     Attach,
@@ -34,7 +34,6 @@ from paimon_video.loading.helpers.messages import (
 from paimon_video.loading.helpers.shared import SharedBuffer, SharedFile
 from paimon_video.runtime.pool import ThreadPool
 from paimon_video.runtime.threads import stop_if_asked, stop_when
-from paimon_video.storage.files import Files
 
 _TICK_SECONDS = 0.5
 
@@ -74,7 +73,7 @@ class _Pass:
         self.is_set = partial(passes.has_ended, own)
         self.holdings = Holdings()
         self.pool = ThreadPool(1, remote=True, stop=self) if is_remote else None
-        self.functions: bytes | Callable[[Any], Any] = b""
+        self.functions: bytes | list[Callable[[Any], Any]] = b""
 
     def close(self) -> None:
         if self.pool is not None:
@@ -88,13 +87,13 @@ class _Helper(logging.Handler):
     def __init__(self, channel: Channel, setup: Setup, passes: Passes) -> None:
         super().__init__()
         self._channel, self._setup, self._running = channel, setup, passes
-        self._sources = Sources(Files(setup.access), setup.cache, setup.built_ns, setup.table_bytes)
+        self._sources = open_sources(setup.sources, setup.table_bytes)
         self._worker = Worker(self._sources, setup.columns, 0)
         self._passes: dict[PassId, _Pass] = {}
         self._buffers: dict[int, SharedBuffer] = {}
         self._sending = threading.Lock()
         self._reported: Counter[str] = Counter()
-        self._files_reported = 0
+        self._files_reported = [0] * len(self._sources)
         self._cpu_seconds = time.process_time()
         logging.getLogger("paimon_video").addHandler(self)
         channel.send("ready")
@@ -121,8 +120,8 @@ class _Helper(logging.Handler):
                 self._buffers[number] = SharedBuffer(number, SharedFile(*handles))
             case Detach(number):
                 del self._buffers[number]
-            case Refuse(video, reason):
-                self._sources.videos.refused[video] = reason
+            case Refuse(part, video, reason):
+                self._sources[part].videos.refused[video] = reason
             case Define(of_pass, functions):
                 self._pass(of_pass).functions = functions
 
@@ -158,7 +157,7 @@ class _Helper(logging.Handler):
 
         if isinstance(of_pass.functions, bytes):
             of_pass.functions = pickle.loads(of_pass.functions)
-        return samples.call(of_pass.functions, *calling)  # type: ignore[arg-type]
+        return samples.call(of_pass.functions[calling.part], *calling[1:])  # type: ignore[arg-type]
 
     def _reply_with(self, ticket: int, done: Future[list[Result]]) -> None:
         error = done.exception()
@@ -166,12 +165,15 @@ class _Helper(logging.Handler):
 
     def _reply(self, ticket: int, answer: Any) -> None:
         with self._sending:
-            totals, now = self._worker.totals() + self._sources.totals(), time.process_time()
+            totals, now = self._worker.totals(), time.process_time()
             counts, seconds = totals - self._reported, now - self._cpu_seconds
             self._reported, self._cpu_seconds = totals, now
             decoders = self._worker.pool.decoders_open
-            versions = self._sources.files.versions_after(self._files_reported)
-            self._files_reported += len(versions)
+            versions = []
+            for part, sources in enumerate(self._sources):
+                new = sources.files.versions_after(self._files_reported[part])
+                self._files_reported[part] += len(new)
+                versions += [(part, *each) for each in new.items()]
             self._channel.send(Reply(ticket, answer, counts, decoders, seconds, versions))
 
 

@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from paimon_video.decode.cache.store import FrameCache
-from paimon_video.decode.job import Column, Job
+from paimon_video.decode.job import Column, ColumnId, Job
+from paimon_video.decode.worker import SourceSetup
 from paimon_video.loading.helpers.shared import SharedFile
 from paimon_video.storage.encoded import Encoded
-from paimon_video.storage.files import Access
 
 _MOST_PASSES = 4096
 
@@ -16,10 +15,8 @@ _MOST_PASSES = 4096
 class Setup(NamedTuple):
     """The first message. It carries the credentials, and the descriptor of `Passes`."""
 
-    access: Access
-    columns: Mapping[str, Column]
-    cache: FrameCache | None
-    built_ns: int
+    sources: list[SourceSetup]
+    columns: Mapping[ColumnId, Column]
     is_remote: bool
     table_bytes: int
 
@@ -35,6 +32,7 @@ class Detach(NamedTuple):
 
 
 class Refuse(NamedTuple):
+    part: int
     video: Encoded
     reason: str
 
@@ -52,7 +50,7 @@ class Decoding(NamedTuple):
 
 
 class Define(NamedTuple):
-    """The user's functions for one pass, pickled."""
+    """The user's functions of each source for one pass, pickled."""
 
     of_pass: PassId
     functions: bytes
@@ -61,6 +59,7 @@ class Define(NamedTuple):
 class Calling(NamedTuple):
     """Samples for the user's functions, from `samples.pack`. Its answer is packed likewise."""
 
+    part: int
     samples: bytes
     seeds: list[int]
     buffer: int  # For the tensors of the results.
@@ -79,7 +78,9 @@ class Reply(NamedTuple):
     counts: Counter[str]  # Since the last reply.
     decoders_open: int
     cpu_seconds: float
-    versions: Mapping[str, tuple[Any, ...]]  # Of the files first opened since the last reply.
+    versions: list[
+        tuple[int, str, tuple[Any, ...]]
+    ]  # Source, file and version of those newly opened.
 
 
 class Log(NamedTuple):

@@ -22,9 +22,10 @@ from paimon_video.loading.helpers.buffer_pool import BufferPool
 from paimon_video.loading.helpers.helper import Helper, Team, Ticket
 from paimon_video.loading.helpers.messages import Calling, Decoding, Passes, Setup
 from paimon_video.loading.helpers.shared import BUFFERS, SharedBuffer, SharedFile
-from paimon_video.loading.read import Apply
-from paimon_video.loading.reader import RowReader
+from paimon_video.loading.reader import worker_columns
 from paimon_video.loading.runner import Run, Wait
+from paimon_video.loading.source import Parts
+from paimon_video.loading.source_read import Apply
 from paimon_video.runtime.pool import ThreadPool
 from paimon_video.sampling.draws import Keys
 
@@ -34,15 +35,16 @@ _LEAST_TABLE_BYTES = 8 << 20
 class InHelpers:
     """The helpers end when nothing refers to this any more."""
 
-    def __init__(self, reader: RowReader, count: int, memory: int) -> None:
+    def __init__(self, parts: Parts, count: int, memory: int) -> None:
         if sys.platform != "linux":
             raise BackendError("Helper processes need Linux. Pass processes=False.")
         table_bytes = min(max(memory // count // 4, _LEAST_TABLE_BYTES), TABLE_BYTES)
-        storage = reader.access, reader.worker_columns(), reader.cache, reader.built_ns
-        setup = Setup(*storage, reader.index.is_remote, table_bytes)
+        readers = parts.readers
+        setups = [reader.setup for reader in readers]
+        setup = Setup(setups, worker_columns(readers), parts.is_remote, table_bytes)
         try:
             passes = Passes(SharedFile.create())
-            self.team = Team(setup, passes, BufferPool(), reader.videos(), reader.files())
+            self.team = Team(setup, passes, BufferPool(), [reader.sources() for reader in readers])
             self.helpers = [Helper(self.team) for _ in range(count)]
         except OSError as error:
             raise BackendError(
@@ -60,13 +62,17 @@ class InHelpers:
         self.team.buffers.spares = count
 
     def totals(self) -> Counter[str]:
-        return sum((helper.counts for helper in self.helpers), Counter())
+        own = [sources.files for sources in self.team.sources]
+        here = Counter(
+            read_requests=sum(f.requests for f in own), bytes_read=sum(f.bytes_read for f in own)
+        )
+        return sum((helper.counts for helper in self.helpers), here)
 
     def decoders_open(self) -> int:
         return sum(helper.decoders_open for helper in self.helpers)
 
     @staticmethod
-    def functions_of(run: Run, functions: Functions) -> Apply:
+    def functions_of(run: Run, functions: list[Functions]) -> Apply:
         """Return what runs the user's functions in the helpers, as they are now."""
         try:
             pickled = cloudpickle.dumps(functions)
@@ -91,7 +97,7 @@ class _HelperRun:
         # A helper that got no work could never show that it has become fast again.
         return [max(speed or fastest, fastest / 8) for speed in speeds]
 
-    def buffer(self, column: str, unit: Unit) -> Buffer:
+    def buffer(self, column: str, unit: Unit, device: str) -> Buffer:
         return self._team.buffers.lend(column, is_final=unit == "batch")
 
     def decode(self, jobs: Mapping[int, list[Job]], memory: Sequence[int]) -> Wait:
@@ -107,7 +113,9 @@ class _HelperRun:
 
         return wait
 
-    def call(self, functions: bytes, samples: list[dict[str, Any]], keys: Keys) -> list[Any]:
+    def call(
+        self, functions: bytes, source: int, samples: list[dict[str, Any]], keys: Keys
+    ) -> list[Any]:
         """Give each helper a share of the samples, and return the results in their order."""
         out, seeds, sent = self._team.buffers.lend(Calling, is_final=False), keys.seeds(), []
         lent, count = self._team.buffers.lent(), len(self._helpers)
@@ -117,7 +125,7 @@ class _HelperRun:
             own = slice(part[0], part[-1] + 1)
             packed, used = packing.pack(samples[own], lent)
             buffers = [out, *(BUFFERS[number] for number in used)]
-            calling = Calling(packed, seeds[own], out.number, region)
+            calling = Calling(source, packed, seeds[own], out.number, region)
             helper = self._helpers[(first + region) % count]
             helper.submit(ticket := Ticket(self._pass, calling, buffers, functions))
             sent.append((helper, ticket))

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paimon_video.sampling.lanes import Lanes
-from paimon_video.sampling.order import EpochOrder, Stage
+from paimon_video.sampling.order_v1 import EpochOrder, Stage
 
 small = st.integers(1, 9)
 lanes = st.builds(Lanes, small, small, small, st.integers(1, 30))

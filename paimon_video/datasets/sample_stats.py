@@ -1,0 +1,102 @@
+"""Statistics of what the samples of a dataset or a mixture hold."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from paimon_video import checks
+from paimon_video.arrays import Bools
+from paimon_video.errors import ArgumentError, DataError
+from paimon_video.loading.figures import Numbers, describe_together
+from paimon_video.loading.source import Parts, SampleSource
+from paimon_video.loading.values import Padding, ValueColumn
+from paimon_video.sampling.draws import Keys
+from paimon_video.table.values import is_numeric
+
+_FIRST_BATCH, _BATCH_BYTES = 16, 8 << 20
+
+Transform = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
+
+
+def describe_samples(
+    parts: Parts, columns: Any, quantiles: Sequence[float], transform: Any
+) -> dict[str, Any]:
+    names = parts.names
+    transforms = [transform] * len(parts.sources)
+    if isinstance(transform, Mapping) and names is not None:
+        transforms = checks.for_each(dict.fromkeys(names) | dict(transform), names, "transform")
+    if not all(each is None or callable(each) for each in transforms):
+        raise ArgumentError(f"transform must be a function, not {transform!r}.")
+    wanted = None if columns is None else checks.names(columns, "columns")
+    found = [
+        _numbers(source, renames, each, wanted)
+        for source, renames, each in zip(parts.sources, parts.renames, transforms, strict=True)
+    ]
+    known = list(dict.fromkeys(name for own in found for name in own))
+    checks.known_columns(wanted or (), known, "columns", "the samples' numeric fields")
+    each = [{name: own.describe(quantiles) for name, own in part.items()} for part in found]
+    if names is None:
+        return each[0]
+    shares = parts.shares or np.diff(parts.edges).tolist()
+    whole: dict[str, Any] = {}
+    for name in known:
+        sets = [(own[name], share) for own, share in zip(found, shares, strict=True) if name in own]
+        sets = [(numbers, share) for numbers, share in sets if numbers.count and share]
+        if len({len(numbers.shape or (1,)) for numbers, _ in sets}) > 1:
+            raise DataError(f"{name!r} has other dimensions in some of {list(names)}. Rename it.")
+        if sets:
+            whole[name] = describe_together(sets, quantiles)
+    if "datasets" in whole:
+        raise ArgumentError("The result has the key 'datasets' already. Rename that column.")
+    return whole | {"datasets": dict(zip(names, each, strict=True))}
+
+
+def _numbers(
+    source: SampleSource, renames: Mapping[str, str], transform: Transform | None, wanted: Any
+) -> dict[str, Numbers]:
+    reader, samples, format = source
+    index, found = reader.index, defaultdict[str, Numbers](Numbers)
+    columns = {
+        renames.get(n, n): n for n in samples.offsets if is_numeric(index.schema.field(n).type)
+    }
+    if wanted is not None and transform is None:
+        columns = {name: own for name, own in columns.items() if name in wanted}
+    start, size = 0, _FIRST_BATCH
+    while columns and start < len(samples):
+        keys = Keys(np.arange(start, min(start + size, len(samples))))
+        rows, count = samples.rows(keys).columns, len(keys.indices)
+        fields, pads = {}, {name: rows[own].is_pad for name, own in columns.items()}
+        for name, own in columns.items():
+            padding = (
+                Padding(pads[name], format.pad_values[own]) if own in format.pad_values else None
+            )
+            column = ValueColumn(index, own, rows[own].positions, "batch", padding)
+            fields[name] = column.read(slice(0, count), format.blob_parallelism)
+        positions = sum(own.positions.nbytes for own in rows.values())
+        batch_bytes = positions + sum(values.nbytes for values in fields.values())
+        start, size = start + count, max(1, _BATCH_BYTES * count // batch_bytes)
+        results = fields if transform is None else transform(fields)
+        if not isinstance(results, Mapping):
+            raise DataError(f"transform must return a dict of tensors, not {type(results)}.")
+        for name in results if wanted is None else [name for name in wanted if name in results]:
+            values = _without_padding(name, results[name], pads, count)
+            if len(values) and found[name].shape not in (None, values.shape[1:]):
+                raise DataError(f"The values of {name!r} in {index.name} differ in shape.")
+            found[name].add(values)
+    return dict(found)
+
+
+def _without_padding(name: str, values: Any, pads: Mapping[str, Bools], count: int) -> Any:
+    """A field that `transform` has added is padding where a column of its length is."""
+    if not isinstance(values, torch.Tensor) or values.ndim < 2 or len(values) != count:
+        raise DataError(f"transform must give {name!r} as a tensor of [B, T, ...].")
+    shape = tuple(values.shape[:2])
+    masks = [pads[name]] if name in pads else list(pads.values())
+    masks = [mask for mask in masks if mask.shape == shape]
+    if not masks and name in pads and pads[name].any():
+        raise DataError(f"transform has changed the length of {name!r}, so its padding is unknown.")
+    array = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    return array[~np.any([np.zeros(shape, bool), *masks], axis=0)]

@@ -1,0 +1,86 @@
+"""How often each sample comes in an epoch: its expected number of times, rounded at random.
+
+The expected numbers are laid end to end, and a draw falls at each whole number from a random start
+on. So the total is exact. Within each *bundle* of neighbours they lie in random order, or equal
+weights of a half would pick every other sample. Draws are numbered in the order of their samples.
+
+Loader states hold only the inputs of this module, so its results must never change.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paimon_video.arrays import Int64s
+from paimon_video.sampling.draws import Words, fractions, hashed
+
+Weigh = Callable[[Int64s], NDArray[np.float64]]  # Gives the weight of each of some samples.
+
+_BUNDLE = 32
+_BUNDLES_AT_ONCE = 1 << 14
+
+
+class Expected:
+    """Shares `total` draws out over `samples`, whose weights add up to `weight`."""
+
+    def __init__(self, samples: range, weigh: Weigh, weight: float, total: int) -> None:
+        self.samples, self.total, self._weigh = samples, total, weigh
+        # In fixed point, so that equal weights give each sample exactly once.
+        self._bits = min(40, 61 - total.bit_length())
+        self._scale = total / weight * 2.0**self._bits if total else 0.0
+        bundles = np.arange(-(-len(samples) // _BUNDLE))
+        self._before = np.r_[0, np.cumsum(_in_parts(lambda own: self._of(own).sum(1), bundles))]
+
+    def _of(self, bundles: Int64s) -> Int64s:
+        """Return `[bundles, _BUNDLE]` expected numbers."""
+        indices = self.samples.start + bundles[:, None] * _BUNDLE + np.arange(_BUNDLE)
+        weights = self._weigh(np.minimum(indices, self.samples.stop - 1).ravel()).reshape(
+            indices.shape
+        )
+        expected: Int64s = np.rint(weights * self._scale).astype(np.int64)
+        return expected * (indices < self.samples.stop)
+
+    def _start(self, key: Words) -> int:
+        """Return one with which the rounding of the fixed point cannot change the total."""
+        whole, short = 1 << self._bits, (self.total << self._bits) - int(self._before[-1])
+        low, high = max(0, short), min(whole, whole + short)
+        return low + int(fractions(key).item() * (high - low))
+
+    def _draws_before(self, bundles: Int64s, key: Words) -> Int64s:
+        """Return `[bundles, _BUNDLE]`: how many draws all samples before each have."""
+        expected, start = self._of(bundles), self._before[bundles, None] + self._start(key)
+        chances = hashed(~key, bundles[:, None] * _BUNDLE + np.arange(_BUNDLE))
+        order = np.argsort(chances, axis=1, kind="stable")
+        ends = start + np.cumsum(np.take_along_axis(expected, order, 1), axis=1)
+        counts = np.empty_like(expected)
+        np.put_along_axis(
+            counts, order, np.diff(ends >> self._bits, prepend=start >> self._bits), 1
+        )
+        before: Int64s = (start >> self._bits) + np.cumsum(counts, axis=1) - counts
+        return before
+
+    def first_draws(self, indices: Int64s, key: Words) -> Int64s:
+        """Return the number of each sample's first draw, or of the next one if it has none."""
+
+        def look_up(own: Int64s) -> Int64s:
+            bundles, rows = np.unique(own // _BUNDLE, return_inverse=True)
+            return self._draws_before(bundles, key)[rows, own % _BUNDLE]
+
+        nth = indices - self.samples.start
+        found = _in_parts(look_up, np.minimum(nth, len(self.samples) - 1))
+        return np.where(nth < len(self.samples), found, self.total)
+
+    def pick(self, draws: Int64s, key: Words) -> tuple[Int64s, Int64s]:
+        """Return each draw's sample, and which of that sample's draws it is."""
+        owners = self._before.searchsorted((draws + 1 << self._bits) - self._start(key)) - 1
+        bundles, rows = np.unique(owners, return_inverse=True)
+        before = self._draws_before(bundles, key)[rows]
+        nth = (before <= draws[:, None]).sum(axis=1) - 1
+        indices = self.samples.start + owners * _BUNDLE + nth
+        return indices, draws - before[np.arange(len(draws)), nth]
+
+
+def _in_parts(function: Callable[[Int64s], Int64s], numbers: Int64s) -> Int64s:
+    starts = range(0, len(numbers), _BUNDLES_AT_ONCE)
+    return np.concatenate([function(numbers[n : n + _BUNDLES_AT_ONCE]) for n in starts])

@@ -1,0 +1,103 @@
+"""A finished scan as one file that is memory-mapped: its values, its layout, and a footer.
+
+Both parts are Arrow files. The layout is one row, with each of its arrays as a list.
+"""
+
+import json
+import struct
+from collections.abc import Sequence
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from paimon_video.storage.encoded import Encoded, ImageRun, Ranges, VideoCells
+from paimon_video.table.scanning import Layout
+from paimon_video.table.sequences import Sequences
+from paimon_video.table.values import Shapes, Values
+
+VERSION = 1  # Raise it whenever this layout changes, or what a scan makes of a table.
+
+_FOOTER = struct.Struct("<QQ")  # Where the layout begins, and its checksum.
+_ALIGNMENT = 64
+_RUN_ARRAYS = "rows", "ids", "frames"
+
+
+def append_layout(file: IO[bytes], layout: Layout, shapes: Shapes) -> None:
+    """Finish a file to which `write_values` has written."""
+    arrays: dict[str, Any] = layout.sequences._asdict()
+    for number, cells in enumerate(layout.cells.values()):
+        is_images = list(layout.cells)[number] in layout.images
+        own = {name: getattr(cells, name) for name in _RUN_ARRAYS}
+        own |= _image_arrays(cells.videos) if is_images else _video_arrays(cells.videos)
+        arrays |= {f"{number} {name}": values for name, values in own.items()}
+    notes = {"columns": list(layout.cells), "images": sorted(layout.images), "shapes": shapes}
+    lists = {name: _as_one_list(values) for name, values in arrays.items()}
+    batch = pa.record_batch(lists, metadata={"notes": json.dumps(notes)})
+    with pa.ipc.new_file(sink := pa.BufferOutputStream(), batch.schema) as writer:
+        writer.write_batch(batch)
+    data, values_end = sink.getvalue(), file.tell()
+    file.write(bytes(-values_end % _ALIGNMENT))
+    file.write(data)
+    file.write(_FOOTER.pack(values_end, xxhash.xxh3_64_intdigest(data)))
+
+
+def read(data: pa.Buffer) -> tuple[Layout, Values] | None:
+    """Return None if the file is cut short or damaged."""
+    end = data.size - _FOOTER.size
+    if end < 0:
+        return None
+    values_end, checksum = _FOOTER.unpack(data.slice(end))
+    start = values_end + -values_end % _ALIGNMENT
+    if start > end or xxhash.xxh3_64_intdigest(part := data.slice(start, end - start)) != checksum:
+        return None
+    batch = pa.ipc.open_file(part).get_batch(0)
+    notes = json.loads(batch.schema.metadata[b"notes"])
+    arrays = {name: batch.column(name).flatten() for name in batch.schema.names}
+    sequences = Sequences(arrays["keys"], *(arrays[n].to_numpy() for n in Sequences._fields[1:]))
+    cells = {}
+    for number, column in enumerate(notes["columns"]):
+        own = {n.split()[1]: a for n, a in arrays.items() if n.startswith(f"{number} ")}
+        sources = _images_in(own) if column in notes["images"] else _videos_in(own)
+        rows, ids, frames = (own[name].to_numpy() for name in _RUN_ARRAYS)
+        cells[column] = VideoCells(sources, rows, ids, frames, sequences.row_count)
+    try:
+        values = Values.in_file(data.slice(0, values_end), notes["shapes"])
+    except (pa.ArrowException, OSError):
+        return None
+    return Layout(sequences, cells, set(notes["images"])), values
+
+
+def _as_one_list(values: Any) -> pa.Array:
+    array = values if isinstance(values, pa.Array) else pa.array(values, pa.int64())
+    return pa.LargeListArray.from_arrays([0, len(array)], array)
+
+
+def _video_arrays(videos: Sequence[Encoded]) -> dict[str, Any]:
+    ranges = Ranges.of(videos)
+    uris = pa.array(ranges.uris, pa.large_string())
+    return {"uris": uris, "files": ranges.files, "offsets": ranges.offsets, "sizes": ranges.lengths}
+
+
+def _videos_in(arrays: dict[str, pa.Array]) -> Ranges:
+    files, offsets, sizes = (arrays[name].to_numpy() for name in ("files", "offsets", "sizes"))
+    return Ranges(arrays["uris"].to_pylist(), files, offsets, sizes)
+
+
+def _image_arrays(runs: Sequence[Any]) -> dict[str, Any]:
+    return {
+        "uris": pa.array([run.uri for run in runs], pa.large_string()),
+        "digests": pa.array([run.digest for run in runs], pa.large_string()),
+        "ends": np.cumsum([len(run.sizes) for run in runs], dtype=np.int64),
+        "offsets": np.concatenate([np.zeros(0, np.int64), *(run.offsets for run in runs)]),
+        "sizes": np.concatenate([np.zeros(0, np.int64), *(run.sizes for run in runs)]),
+    }
+
+
+def _images_in(arrays: dict[str, pa.Array]) -> list[ImageRun]:
+    ends = arrays["ends"].to_numpy()
+    offsets, sizes = (np.split(arrays[name].to_numpy(), ends)[:-1] for name in ("offsets", "sizes"))
+    return list(
+        map(ImageRun, arrays["uris"].to_pylist(), arrays["digests"].to_pylist(), offsets, sizes)
+    )

@@ -1,0 +1,155 @@
+"""Read a selection once, and keep of it only arrays and runs."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from paimon_video.arrays import Int64s
+from paimon_video.errors import EmptyError
+from paimon_video.runtime.progress import counting
+from paimon_video.storage.encoded import NULL, Located, VideoCells
+from paimon_video.storage.files import Files
+from paimon_video.storage.spill import Spill
+from paimon_video.table.cells import FrameColumn, Runs
+from paimon_video.table.expand import Count, Expansion
+from paimon_video.table.packs import PackedColumn, packs_of
+from paimon_video.table.query import SHARED_QUERY
+from paimon_video.table.selection import Selection
+from paimon_video.table.sequences import Gaps, Sequences, SequencesBuilder
+from paimon_video.table.snapshot import ROW_ID, PinnedScan
+from paimon_video.table.stored import StoredColumn
+
+T = TypeVar("T")
+
+_ROWS_WORTH_A_BAR = 1_000_000
+
+
+class Layout(NamedTuple):
+    """How the rows of a scan make sequences, and which frames they show."""
+
+    sequences: Sequences
+    cells: dict[str, VideoCells]
+    images: set[str]  # The columns among those that hold images.
+    spills: tuple[Spill, ...] = ()  # Copies of BINARY videos and images.
+    record_ends: Int64s | None = None  # With `expand`: the frames up to each row's end.
+    left_out: tuple[tuple[object, str], ...] = ()  # With `expand`: records without a video.
+
+
+class Scanner(Generic[T]):
+    """One pass over the rows. Video columns that lie in packs are not read, but looked up.
+
+    Args:
+        count: gives the number of frames in whole videos, for `expand`.
+        keep: takes the columns that are not decoded, as they are read.
+    """
+
+    def __init__(
+        self,
+        selection: Selection,
+        scan: PinnedScan,
+        files: Files,
+        count: Count,
+        keep: Callable[[pa.Schema, Iterable[pa.RecordBatch]], T],
+    ) -> None:
+        self._selection, self._scan, self._files, self._keep = selection, scan, files, keep
+        self._expansion = Expansion(selection, count) if selection.expand else None
+        packs = {} if self._expansion else {name: scan.packs(name) for name in selection.decodes}
+        self._packs = {name: own for name, own in packs.items() if own is not None}
+        self._read = [name for name in selection.scanned if name not in self._packs]
+        self._columns = {n: self._column(n) for n in self._read if selection.is_media(n)}
+        self._runs = {name: Runs() for name in selection.decodes if name not in self._packs}
+        self._row_ids = Runs()
+        name = selection.query.name
+        self._sequences = SequencesBuilder(name, selection.group_key, selection.order_key)
+
+    def run(self, gaps: Gaps) -> tuple[Layout, T]:
+        selection, scan, expansion = self._selection, self._scan, self._expansion
+        plain = pa.schema(
+            scan.schema.field(n) for n in selection.loaded if n not in selection.decodes
+        )
+        values = self._keep(plain, (_conformed(batch, plain) for batch in self._batches()))
+        left_out = tuple(expansion.left_out) if expansion else ()
+        if not self._sequences.rows:
+            raise _empty(selection, left_out)
+        sequences = self._sequences.build(gaps)
+        cells = {name: self._cells(name) for name in selection.decodes}
+        images = {name for name in self._runs if self._columns[name].holds == "images"}
+        spills = tuple(column.spill for column in self._columns.values() if column.spill)
+        ends = expansion.ends() if expansion else None
+        pa.default_memory_pool().release_unused()
+        return Layout(sequences, cells, images, spills, ends, left_out), values
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        locate, total = (
+            self._expansion.add if self._expansion else self._locate,
+            self._scan.most_rows,
+        )
+        label = total >= _ROWS_WORTH_A_BAR and f"Opening {self._selection.query.name}"
+        with counting(label, total, "rows") as count:
+            for batch in self._scan.batches([*self._read, ROW_ID] if self._packs else self._read):
+                groups, orders, located = locate(batch, self._columns)
+                self._sequences.add(groups, orders)
+                for name, runs in self._runs.items():
+                    runs.add(*located[name])
+                if self._packs:
+                    self._row_ids.add(
+                        np.zeros(len(batch), np.int8), batch.column(ROW_ID).to_numpy()
+                    )
+                count(len(batch))
+                yield batch
+
+    def _cells(self, name: str) -> VideoCells:
+        if name in self._runs:
+            return self._runs[name].cells(self._columns[name].sources)
+        row_ids = self._row_ids.cells(())
+        with self._scan.explained():
+            files = packs_of(row_ids, self._packs[name])
+            column = PackedColumn(self._scan.table.file_io, files, self._where(name))
+        return column.cells(row_ids, self._checker(name))
+
+    def _where(self, name: str) -> str:
+        return f"The column {name!r} of {self._selection.query.name}"
+
+    def _checker(self, name: str) -> Callable[[str], str]:
+        checked = functools.partial(self._selection.paths.checked, where=self._where(name))
+        return functools.lru_cache(64)(checked)
+
+    def _column(self, name: str) -> FrameColumn | StoredColumn:
+        where, checked = self._where(name), self._checker(name)
+        if name in self._selection.query.video_columns:
+            return FrameColumn(where, checked)
+        return StoredColumn(where, self._selection.holds(name), checked, self._files.read)
+
+    def _locate(
+        self, batch: pa.RecordBatch, columns: dict[str, FrameColumn | StoredColumn]
+    ) -> tuple[pa.Array, pa.Array, dict[str, Located]]:
+        selection, located = self._selection, {}
+        for name, column in columns.items():
+            located[name] = ids, _ = column.locate(batch.column(name))
+            if column.holds == "videos":
+                frames = batch.column(selection.decodes[name].frame_column or selection.order_key)
+                if pa.types.is_integer(frames.type):  # If not, the order key is refused.
+                    is_null = frames.is_null().to_numpy(zero_copy_only=False)
+                    numbers = frames.fill_null(0).cast(pa.int64()).to_numpy()
+                    located[name] = np.where(is_null, NULL, ids), numbers
+        return batch.column(selection.group_key), batch.column(selection.order_key), located
+
+
+def _conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    arrays = [batch.column(field.name).cast(field.type) for field in schema]
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+
+def _empty(selection: Selection, left_out: tuple[tuple[object, str], ...]) -> EmptyError:
+    query, reason = selection.query, "is empty"
+    if left_out:
+        reason = "has no readable video"
+    elif query.predicate is not None or query.limit is not None:
+        reason = "has no row that passes the filter"
+    hint = f" {SHARED_QUERY}" if query.has_joined_filters else ""
+    error = EmptyError(f"The table {query.name} {reason}, so there is nothing to read.{hint}")
+    error.left_out = left_out
+    return error

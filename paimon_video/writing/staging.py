@@ -1,0 +1,151 @@
+"""Write rows and their videos to a table's files, which no snapshot lists yet."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from paimon_video.errors import DataError
+from paimon_video.storage.errors import storage_errors
+from paimon_video.table.snapshot import is_media_file
+from paimon_video.writing.packs import PackWriter, Run
+
+# pypaimon holds a data file's rows in memory. A video that spans two files is stored twice, so a
+# file ends early only where none does.
+_USUAL_ROW_BYTES, _MOST_ROW_BYTES = 32 << 20, 128 << 20
+_BYTES_BETWEEN_WRITES = 4 << 20
+_NEVER_ROLL = {"target-file-size": "1 tb", "target-file-row-num": str(2**63 - 1)}
+
+
+class Part(NamedTuple):
+    """An episode: its video columns as runs, and all its other columns in the table's order."""
+
+    rows: pa.Table
+    videos: Mapping[str, Sequence[Run]]
+
+
+def stage(table: Any, parts: Iterable[Part]) -> list[Any]:
+    """Write the files, and return the messages that a commit makes visible."""
+    doing = f"Cannot write to {table.identifier.get_full_name()}"
+    begun: list[_DataFile] = []
+    writing: dict[Any, _DataFile] = {}
+    try:
+        for whole in parts:  # What the user's own iterator raises passes through unchanged.
+            for partition, part in _by_partition(whole, table.partition_keys):
+                key = partition, columns = partition, _writable_columns(part.rows)
+                with storage_errors(doing):
+                    if key in writing and writing[key].ends_before(part):
+                        writing.pop(key).close()
+                    if key not in writing:
+                        begun.append(_DataFile(table, list(columns), list(part.videos)))
+                        writing[key] = begun[-1]
+                    writing[key].add(part)
+        with storage_errors(doing):
+            for file in writing.values():
+                file.close()
+    except BaseException:
+        for file in begun:
+            file.abort()
+        raise
+    return [message for file in begun for message in file.messages]
+
+
+def _writable_columns(rows: pa.Table) -> tuple[str, ...]:
+    """pypaimon writes a NULL vector as an empty one, which it cannot read. So leave those out."""
+    names = []
+    for name, values in zip(rows.column_names, rows.columns, strict=True):
+        if not values.null_count or not pa.types.is_fixed_size_list(values.type):
+            names.append(name)
+        elif values.null_count < len(values):
+            raise DataError(
+                f"The vector column {name!r} is NULL in only some rows of an episode, which "
+                "pypaimon cannot store. Fill those rows, or leave the column out."
+            )
+    return tuple(names)
+
+
+def _by_partition(part: Part, keys: Sequence[str]) -> Iterator[tuple[Any, Part]]:
+    if not keys:
+        yield (), part
+        return
+    start = 0
+    for partition, rows in itertools.groupby(
+        zip(*part.rows.select(keys).to_pydict().values(), strict=True)
+    ):
+        stop = start + len(list(rows))
+        videos = {name: list(_cut(runs, start, stop)) for name, runs in part.videos.items()}
+        yield partition, Part(part.rows.slice(start, stop - start), videos)
+        start = stop
+
+
+def _cut(runs: Sequence[Run], start: int, stop: int) -> Iterator[Run]:
+    row = 0
+    for file, first, count in runs:
+        if (low := max(start, row)) < (high := min(stop, row + count)):
+            yield Run(file, first + low - row, high - low)
+        row += count
+
+
+class _DataFile:
+    """One data file, which pypaimon writes, and the packs that cover the same rows."""
+
+    def __init__(self, table: Any, columns: list[str], videos: list[str]) -> None:
+        self._most_rows, self._columns = table.options.target_file_row_num(), columns
+        settings = {"blob.copy-buffer-size": "4 mb", **(_NEVER_ROLL if videos else {})}
+        self._builder = table.copy(settings).new_batch_write_builder()
+        self._writer = self._builder.new_write().with_write_type(columns)
+        self._packs = {name: PackWriter(table, name, self._place) for name in videos}
+        self._waiting: list[pa.Table] = []
+        self._rows = self._waiting_bytes = self._bytes = 0
+        self.messages: list[Any] = []
+
+    def ends_before(self, part: Part) -> bool:
+        if not self._packs:
+            return False  # pypaimon decides.
+        goes_on = [self._packs[name].has(runs[0].file) for name, runs in part.videos.items()]
+        if self._bytes > _MOST_ROW_BYTES or self._rows + len(part.rows) > self._most_rows:
+            return not all(goes_on)
+        return self._bytes > _USUAL_ROW_BYTES and not any(goes_on)
+
+    def add(self, part: Part) -> None:
+        rows = part.rows.select(self._columns)
+        self._waiting.append(rows)
+        self._rows += len(rows)
+        self._bytes += rows.nbytes
+        # pypaimon takes as long for a few rows as for many. The first show it the partition.
+        self._waiting_bytes += rows.nbytes
+        if self._rows == len(rows) or self._waiting_bytes > _BYTES_BETWEEN_WRITES:
+            self._write()
+        for name, runs in part.videos.items():
+            for run in runs:
+                self._packs[name].add(run)
+
+    def _write(self) -> None:
+        if self._waiting:
+            self._writer.write_arrow(pa.concat_tables(self._waiting).combine_chunks())
+        self._waiting, self._waiting_bytes = [], 0
+
+    def _place(self, name: str) -> tuple[str, bool]:
+        (writer,) = self._writer.file_store_write.data_writers.values()
+        return writer._generate_file_path(name), writer.external_path_provider is not None
+
+    def close(self) -> None:
+        self._write()
+        self.messages = list(self._writer.prepare_commit())
+        self._writer.close()
+        for file in (file for message in self.messages for file in message.new_files):
+            if is_media_file(file):
+                # pypaimon numbers a second file by its rows, and so above a later update.
+                file.min_sequence_number = file.max_sequence_number = 0
+        for packs in self._packs.values():
+            self.messages[0].new_files.extend(packs.close())
+
+    def abort(self) -> None:
+        for packs in self._packs.values():
+            packs.abort()
+        if not self.messages:
+            self._writer.abort()
+        with contextlib.closing(self._builder.new_commit()) as commit:
+            commit.abort(self.messages)
