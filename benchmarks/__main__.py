@@ -16,6 +16,8 @@ NAMES = (
     "importing",
     "mixing",
     "scale",
+    "huge",
+    "choosing",
     "lookup",
     "streams",
     "s3",
@@ -23,7 +25,7 @@ NAMES = (
     "gpu",
     "chart",
 )
-ON_REQUEST = ("lerobot",)  # It needs an environment of its own.
+ON_REQUEST = "lerobot", "droid"  # One needs an environment of its own, the other 10 GB of disk.
 
 
 def run(name: str, cores: list[int]) -> None:

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +8,7 @@ from tests.support.needs import has_torchcodec, need
 
 os.environ.setdefault("SVT_LOG", "1")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 
 settings.register_profile(
     "seeded",

@@ -108,9 +108,3 @@ def clean_up(frames: MultimodalTable, is_new: bool) -> None:
                 right = companions.snapshot(table)
                 if right and right.id != table.snapshot_manager().get_latest_snapshot().id:
                     table.rollback_to(right.id)
-
-
-def index_for_pypaimon(frames: MultimodalTable) -> None:
-    """Its reader looks rows up through an index. This adds the rows that the index lacks."""
-    with storage_errors(f"Cannot index {frames.name}"), commit_lock(frames.raw_table):
-        frames.raw_table.create_global_index("index", index_type="btree")

@@ -17,6 +17,7 @@ from paimon_video.lerobot.extension import Extension, Numbering
 from paimon_video.lerobot.fetch import local_copy
 from paimon_video.lerobot.layout import Dataset, SourceEpisode, read_dataset
 from paimon_video.lerobot.meta import Meta
+from paimon_video.lerobot.row_index import index_for_pypaimon
 from paimon_video.lerobot.rows import RowReader, image_problems
 from paimon_video.lerobot.videos import Placed, place_videos
 from paimon_video.runtime.progress import with_progress
@@ -93,7 +94,7 @@ def import_lerobot(
         except BaseException:
             companions.clean_up(table, is_new)
             raise
-    companions.index_for_pypaimon(table)
+    index_for_pypaimon(table)
     return table
 
 

@@ -1,6 +1,7 @@
 """Find each episode's frames in its videos, once and as integers, and check them."""
 
 import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,11 +16,12 @@ from paimon_video.decode.video_decoder import damage_in
 from paimon_video.decode.videos import Video
 from paimon_video.errors import DataError, DecodeError, PaimonVideoError
 from paimon_video.lerobot.layout import Dataset, SourceEpisode
-from paimon_video.media.fetch import read_packets
+from paimon_video.media.fetch import read_joined
 from paimon_video.writing.files import VideoFile, opened_video
 from paimon_video.writing.spread import Spread
 
 _BLANK = bytes(64)
+_TINY_PICTURE = 3 * 128 * 128  # Checking such videos is mostly Python, which threads slow down.
 _DECODER_BYTES = 256 << 20
 _RATE_TOLERANCE = 0.002  # 29.97 passes for 30.
 
@@ -45,7 +47,11 @@ def place_videos(
         for camera, segment in episode.videos.items():
             sharing[camera, segment.path].append(episode)
     place = functools.partial(_place, dataset.meta.info["fps"], deep, allow_extra_frames)
-    results = spread(place, [(*key, episodes) for key, episodes in sharing.items()], "Checking")
+    features = dataset.meta.info["features"]
+    largest = max((math.prod(features[camera]["shape"]) for camera, _ in sharing), default=0)
+    threads = None if deep or largest > _TINY_PICTURE else 1
+    files = [(*key, episodes) for key, episodes in sharing.items()]
+    results = spread(place, files, "Checking", threads)
     return _with_sizes_checked({key: value for part in results for key, value in part.items()})
 
 
@@ -126,11 +132,15 @@ def _checked(
     packets = table.frame_packets[frames.start : frames.stop]
     start, stop = int(packets.min()), int(packets.max()) + 1
     suspects = {frames.start}
-    for number, data in enumerate(read_packets(video.source, table.packets, start, stop), start):
-        if (frame := table.packet_frames.item(number)) in frames:
-            digest.update(data)
-            if not table.bitstream.looks_whole(data) or _BLANK in bytes(data):
-                suspects.add(frame)
+    for first, data, ends in read_joined(video.source, table.packets, start, stop):
+        shown, starts = table.packet_frames[first : first + len(ends)], np.r_[0, ends[:-1]]
+        is_own = (shown >= frames.start) & (shown < frames.stop)
+        for begin, end in [(0, len(data))] if is_own.all() else np.c_[starts, ends][is_own]:
+            digest.update(memoryview(data)[begin:end])
+        is_sound = table.bitstream.look_whole(np.frombuffer(data, np.uint8), starts, ends)
+        if _BLANK in data:
+            is_sound &= [data.find(_BLANK, *span) < 0 for span in np.c_[starts, ends].tolist()]
+        suspects.update(shown[is_own & ~is_sound].tolist())
     for frame, error in damage_in(video, frames if deep else sorted(suspects), pool):
         return DecodeError(
             f"its frame {frame - frames.start} cannot be decoded: {error} ({file.path})"

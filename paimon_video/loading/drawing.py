@@ -33,8 +33,8 @@ class Drawing:
         count = len(parts.sources)
         # The datasets of each group.
         self.groups = [range(n, n + 1) for n in range(count)] if apart else [range(count)]
-        spans = [range(parts.edges[own.start], parts.edges[own.stop]) for own in self.groups]
-        self.totals = list(map(len, spans))
+        spans = [parts.edges[own.start : own.stop + 1] for own in self.groups]
+        self.totals = [int(edges[-1] - edges[0]) for edges in spans]
         self.shares: list[float] = (np.diff(parts.edges) / len(parts)).tolist()  # Of each dataset.
         self.expected: list[Expected] | None = None  # Unless each sample comes once.
         self.settings: dict[str, Any] = {"samples": total, "weights": None, "apart": apart}
@@ -73,7 +73,7 @@ class Draws:
         )
         if expected is None:
             return Group(samples, np.ones_like(samples))
-        edges = expected[number].samples.start + np.r_[0, np.cumsum(samples)]
+        edges = expected[number].edges[0] + np.r_[0, np.cumsum(samples)]
         counts = np.diff(expected[number].first_draws(edges, self._keys[number]))
         return Group(counts, np.maximum(-(-counts // np.maximum(DRAWS_A_SWEEP * samples, 1)), 1))
 

@@ -7,9 +7,14 @@ here is answered on the safe side when a packet cannot be parsed; the decoder th
 import re
 from collections.abc import Iterator
 
+import numpy as np
+from numpy.typing import NDArray
+
+from paimon_video.arrays import Bools, Int64s
 from paimon_video.media.codec import CodecSetup
 
 Data = bytes | memoryview
+Bytes = NDArray[np.uint8]
 
 _START_CODE = re.compile(b"\0\0\1")
 _VOP_START = re.compile(b"\0\0\1\xb6(.)", re.DOTALL)
@@ -42,9 +47,21 @@ class Bitstream:
         """Whether this packet may be shown before one that was decoded earlier."""
         return True
 
-    def looks_whole(self, data: Data) -> bool:
-        """Whether the lengths of its parts add up. Only decoding can tell for sure."""
-        return True
+    def look_whole(self, block: Bytes, starts: Int64s, ends: Int64s) -> Bools:
+        """Whether the lengths of each packet's parts add up. Only decoding can tell for sure."""
+        at, left = starts.copy(), np.flatnonzero(starts < ends)
+        while len(left):
+            after = self._part_ends(block, at[left])
+            if after is None:
+                return np.ones(len(starts), bool)
+            at[left] = after
+            left = left[(after >= 0) & (after < ends[left])]
+        is_whole: Bools = at == ends
+        return is_whole
+
+    def _part_ends(self, block: Bytes, at: Int64s) -> Int64s | None:
+        """Return where the parts that begin `at` end, with -1 for what is no part."""
+        return None
 
 
 class _NalStream(Bitstream):
@@ -67,14 +84,15 @@ class _NalStream(Bitstream):
                 yield data[at + width : at + width + length]
             at += width + length
 
-    def looks_whole(self, data: Data) -> bool:
+    def _part_ends(self, block: Bytes, at: Int64s) -> Int64s | None:
         extradata = self._extradata
         if len(extradata) <= self._length_size_at or extradata[0] != 1:
-            return True
-        width = (extradata[self._length_size_at] & 3) + 1
-        return sum(width + len(unit) for unit in self._units(data)) == len(data) and all(
-            unit[0] < 128 for unit in self._units(data)
-        )
+            return None
+        width, lengths = (extradata[self._length_size_at] & 3) + 1, np.zeros_like(at)
+        for step in range(width):
+            lengths = lengths << 8 | block.take(at + step, mode="clip")
+        is_unit = (lengths > 1) & (block.take(at + width, mode="clip") < 128)
+        return np.where(is_unit, at + width + lengths, -1)
 
 
 class _H264(_NalStream):
@@ -191,8 +209,16 @@ class _Av1(Bitstream):
             has_sequence_header |= kind == 1
         return False
 
-    def looks_whole(self, data: Data) -> bool:
-        return max((end for _, _, end in self._units(data)), default=0) == len(data)
+    def _part_ends(self, block: Bytes, at: Int64s) -> Int64s | None:
+        headers = block.take(at, mode="clip")
+        at, sizes = at + 1 + (headers >> 2 & 1), np.zeros_like(at)
+        goes_on = np.ones(len(at), bool)
+        for shift in range(0, 56, 7):
+            byte = block.take(at, mode="clip").astype(np.int64) * goes_on
+            at, sizes, goes_on = at + goes_on, sizes | (byte & 127) << shift, byte > 127
+            if not goes_on.any():
+                break
+        return np.where(headers & 2, at + sizes, -1)
 
 
 class _Vp8(Bitstream):

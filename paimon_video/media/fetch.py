@@ -6,7 +6,9 @@ import zlib
 from collections.abc import Iterator
 
 import av
+import numpy as np
 
+from paimon_video.arrays import Int64s
 from paimon_video.errors import DecodeError
 from paimon_video.media.bitstream import Data
 from paimon_video.media.packets import Packets, Scattered
@@ -39,6 +41,22 @@ def read_packets(source: ByteSource, packets: Packets, start: int, stop: int) ->
             data = block[position - begin : position - begin + size]
             yield data if len(data) == size else b""
         first = after
+
+
+def read_joined(
+    source: ByteSource, packets: Packets, start: int, stop: int
+) -> Iterator[tuple[int, bytes, Int64s]]:
+    """Yield some packets at a time: the first one's number, their data, and where each ends."""
+    while start < stop:
+        ends = np.cumsum(packets.sizes[start:stop], dtype=np.int64)
+        ends = ends[: max(ends.searchsorted(_MAX_READ), 1)]
+        positions = packets.positions[start : start + len(ends)]
+        if packets.scattered is None and (positions[1:] - positions[0] == ends[:-1]).all():
+            data = source.read(positions.item(0), ends.item(-1))
+        else:
+            data = b"".join(read_packets(source, packets, start, start + len(ends)))
+        yield start, data, ends
+        start += len(ends)
 
 
 def _demux_again(

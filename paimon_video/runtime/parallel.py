@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,7 @@ from paimon_video.runtime.threads import stop_when
 T = TypeVar("T")
 
 _MOST_PENDING = 1024
+_QUICK_SECONDS, _GRACE_SECONDS = 0.001, 0.05
 
 
 def in_threads(
@@ -29,6 +31,20 @@ def in_threads(
     finally:
         stop.set()  # Or Ctrl-C would wait for a long video to be decoded.
         executor.shutdown(cancel_futures=True)
+
+
+def in_threads_if_slow(
+    work: Callable[[Any], T], items: Sequence[Any], label: str | Literal[False] = False
+) -> list[T]:
+    """Like `in_threads`. Quick items are mostly Python, and threads would only fight for the GIL."""
+    done: list[T] = []
+    deadline = time.perf_counter() + _GRACE_SECONDS
+    for item in with_progress(items, label):
+        done.append(work(item))
+        now = time.perf_counter()
+        if now > (deadline := min(deadline + _QUICK_SECONDS, now + 10 * _GRACE_SECONDS)):
+            break
+    return done + (in_threads(work, items[len(done) :], label=label) if items[len(done) :] else [])
 
 
 def _in_order(

@@ -22,24 +22,36 @@ _BUNDLES_AT_ONCE = 1 << 14
 
 
 class Expected:
-    """Shares `total` draws out over `samples`, whose weights add up to `weight`."""
+    """Shares `total` draws out over some samples, whose weights add up to `weight`.
 
-    def __init__(self, samples: range, weigh: Weigh, weight: float, total: int) -> None:
-        self.samples, self.total, self._weigh = samples, total, weigh
+    Args:
+        edges: the first sample of each dataset, and then the end of the last. No bundle spans two,
+            so each dataset too gets its expected number, rounded up or down.
+    """
+
+    def __init__(self, edges: Int64s, weigh: Weigh, weight: float, total: int) -> None:
+        self.edges, self.total, self._weigh = edges, total, weigh
         # In fixed point, so that equal weights give each sample exactly once.
         self._bits = min(40, 61 - total.bit_length())
         self._scale = total / weight * 2.0**self._bits if total else 0.0
-        bundles = np.arange(-(-len(samples) // _BUNDLE))
+        self._first_bundles = np.r_[0, np.cumsum(-(-np.diff(edges) // _BUNDLE))]
+        bundles = np.arange(self._first_bundles[-1])
         self._before = np.r_[0, np.cumsum(_in_parts(lambda own: self._of(own).sum(1), bundles))]
+
+    def _span(self, bundles: Int64s) -> tuple[Int64s, Int64s]:
+        """Return each bundle's first sample, and the end of its dataset."""
+        owners = self._first_bundles.searchsorted(bundles, "right") - 1
+        firsts = self.edges[owners] + (bundles - self._first_bundles[owners]) * _BUNDLE
+        return firsts, self.edges[owners + 1]
 
     def _of(self, bundles: Int64s) -> Int64s:
         """Return `[bundles, _BUNDLE]` expected numbers."""
-        indices = self.samples.start + bundles[:, None] * _BUNDLE + np.arange(_BUNDLE)
-        weights = self._weigh(np.minimum(indices, self.samples.stop - 1).ravel()).reshape(
-            indices.shape
-        )
+        firsts, ends = self._span(bundles[:, None])
+        indices = firsts + np.arange(_BUNDLE)
+        weights = self._weigh(np.minimum(indices, ends - 1).ravel()).reshape(indices.shape)
         expected: Int64s = np.rint(weights * self._scale).astype(np.int64)
-        return expected * (indices < self.samples.stop)
+        expected[indices >= ends] = 0
+        return expected
 
     def _start(self, key: Words) -> int:
         """Return one with which the rounding of the fixed point cannot change the total."""
@@ -64,12 +76,13 @@ class Expected:
         """Return the number of each sample's first draw, or of the next one if it has none."""
 
         def look_up(own: Int64s) -> Int64s:
-            bundles, rows = np.unique(own // _BUNDLE, return_inverse=True)
-            return self._draws_before(bundles, key)[rows, own % _BUNDLE]
+            owners = self.edges.searchsorted(own, "right") - 1
+            nth, places = np.divmod(own - self.edges[owners], _BUNDLE)
+            bundles, rows = np.unique(self._first_bundles[owners] + nth, return_inverse=True)
+            return self._draws_before(bundles, key)[rows, places]
 
-        nth = indices - self.samples.start
-        found = _in_parts(look_up, np.minimum(nth, len(self.samples) - 1))
-        return np.where(nth < len(self.samples), found, self.total)
+        found = _in_parts(look_up, np.minimum(indices, self.edges[-1] - 1))
+        return np.where(indices < self.edges[-1], found, self.total)
 
     def pick(self, draws: Int64s, key: Words) -> tuple[Int64s, Int64s]:
         """Return each draw's sample, and which of that sample's draws it is."""
@@ -77,8 +90,7 @@ class Expected:
         bundles, rows = np.unique(owners, return_inverse=True)
         before = self._draws_before(bundles, key)[rows]
         nth = (before <= draws[:, None]).sum(axis=1) - 1
-        indices = self.samples.start + owners * _BUNDLE + nth
-        return indices, draws - before[np.arange(len(draws)), nth]
+        return self._span(owners)[0] + nth, draws - before[np.arange(len(draws)), nth]
 
 
 def _in_parts(function: Callable[[Int64s], Int64s], numbers: Int64s) -> Int64s:

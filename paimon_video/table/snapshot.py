@@ -81,7 +81,11 @@ class PinnedScan:
     def most_rows(self) -> int:
         """Its rows before any filter or deletion."""
         plain = [file for file in self.files if not is_media_file(file)]
-        by_start = {file.first_row_id or file.file_name: file.row_count for file in plain}
+        # Files that begin at the same row id hold other columns of the same rows.
+        by_start = {
+            file.file_name if file.first_row_id is None else file.first_row_id: file.row_count
+            for file in plain
+        }
         return min(sum(by_start.values()), self._query.limit or sys.maxsize)
 
     def packs(self, column: str) -> list[Any] | None:

@@ -17,6 +17,7 @@ from paimon_video.lerobot import companions, metadata
 from paimon_video.lerobot.features import BOOKKEEPING, schema_of
 from paimon_video.lerobot.hints import select_features
 from paimon_video.lerobot.meta import Meta
+from paimon_video.lerobot.row_index import index_for_pypaimon
 from paimon_video.loading.reader import USUAL_FPS, RowReader
 from paimon_video.options import Decode
 from paimon_video.storage.encoded import NULL
@@ -124,7 +125,7 @@ def transcode(
         companions.clean_up(table, is_new=left is None)
         raise
     if meta is not None:
-        companions.index_for_pypaimon(table)
+        index_for_pypaimon(table)
     losses = {n: functools.reduce(Loss.plus, (each[n] for _, each in results)) for n in decodes}
     return Transcoded(table, {column: loss.psnr for column, loss in losses.items()})
 

@@ -31,10 +31,12 @@ class Spread:
         if self.on_ray:
             import_ray()
 
-    def __call__(self, work: Callable[[Any], T], items: Sequence[Any], label: str) -> list[T]:
+    def __call__(
+        self, work: Callable[[Any], T], items: Sequence[Any], label: str, threads: int | None = None
+    ) -> list[T]:
         """Return the result for each item. Ray does an item again if its worker dies."""
         if not self.on_ray:
-            return in_threads(work, items, label=self.progress and label)
+            return in_threads(work, items, threads, self.progress and label)
         ray = import_ray()
         shared, task = ray.put(work), ray.remote(_call).options(scheduling_strategy="SPREAD")
         pending = [task.remote(shared, item) for item in items]

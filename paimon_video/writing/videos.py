@@ -17,6 +17,7 @@ from paimon_video.errors import (
     PaimonVideoError,
     settle,
 )
+from paimon_video.runtime.parallel import in_threads_if_slow
 from paimon_video.table.location import Location, Options
 from paimon_video.writing.files import VideoFile, check_video
 from paimon_video.writing.fitting import CheckedEpisode, Episodes
@@ -103,8 +104,11 @@ def check_videos(
     paths: Iterable[str], progress: bool, ray: bool = False
 ) -> dict[str, VideoFile | PaimonVideoError]:
     distinct = list(dict.fromkeys(paths))
-    places = list(map(os.path.abspath, distinct)) if ray else distinct
-    return dict(zip(distinct, Spread(ray, progress)(_try_check, places, "Checking"), strict=True))
+    if ray:
+        found = Spread(ray, progress)(_try_check, list(map(os.path.abspath, distinct)), "Checking")
+    else:
+        found = in_threads_if_slow(_try_check, distinct, progress and "Checking")
+    return dict(zip(distinct, found, strict=True))
 
 
 def _try_check(path: str) -> VideoFile | PaimonVideoError:

@@ -136,3 +136,52 @@ def test_what_would_silently_go_wrong_is_refused(table):
         windows(table, pv.Augment(layout="CTHW"), output="lists", adapter=dict)
     with pytest.raises(pv.PaimonVideoError, match="rounded"):
         windows(table, None, boundary="pad", pad_values={"video": 0.5})[-1]
+
+
+@settings(max_examples=20)
+@given(
+    crop=st.tuples(st.integers(8, 100), st.integers(8, 100)),
+    scale=st.sampled_from([None, (0.08, 1), (0.9, 1)]),
+    color=st.sampled_from([None, 0.4, (0.8, 0.8, 0.8, 0.5), (0, (1.2, 1.5), 0, (0.1, 0.2))]),
+)
+def test_resized_crop_and_colour_equal_torchvisions_given_the_same_draws(table, crop, scale, color):
+    augment = pv.Augment(crop=crop if scale else 40, scale=scale, color=color, flip=0.5)
+    functions = v2.functional
+    for n, sample in enumerate(windows(table, augment)[:4]):
+        size = sample.get("crop_height", 40), sample.get("crop_width", 40)
+        box = sample["crop_y"], sample["crop_x"], *size, list(augment.crop)
+        video = functions.resized_crop(torch.tensor(np.stack(plain_decode(PATH)[n : n + 3])), *box)
+        mask = torch.tensor(MASKS[n : n + 3].astype(np.int32))
+        mask = functions.resized_crop(mask, *box, v2.InterpolationMode.NEAREST_EXACT)
+        video = video / 255
+        for name in ("brightness", "contrast", "saturation", "hue") if color else ():
+            video = getattr(functions, f"adjust_{name}")(video, sample[name])
+        if sample["flipped"]:
+            video, mask = video.flip(-1), mask.flip(-1)
+        difference = (video * 255 - sample["video"]).abs()
+        assert difference.mean() < 0.5 and difference.max() < 5
+        assert np.isin(sample["mask"], MASKS).all()
+        assert (sample["mask"].numpy() == mask.numpy()).mean() > 0.8  # Ties go either way.
+
+
+def test_boxes_are_drawn_as_torchvision_draws_them(table):
+    dataset = windows(table, pv.Augment(crop=4, scale=(0.2, 1)), columns=["video"], decode=None)
+    (batch,) = pv.WindowLoader(dataset, 2000, samples=2000)
+    ours = torch.stack([batch[f"crop_{name}"] for name in ("y", "x", "height", "width")], 1) * 1.0
+    torch.manual_seed(0)
+    picture, draw = torch.zeros(3, 64, 96), v2.RandomResizedCrop.get_params
+    theirs = torch.tensor([draw(picture, (0.2, 1), (3 / 4, 4 / 3)) for _ in range(2000)]) * 1.0
+    assert (ours.mean(0) - theirs.mean(0)).abs().max() < 1.2
+    assert (ours.std(0) - theirs.std(0)).abs().max() < 1
+
+
+@pytest.mark.parametrize("name", ["video", "mask"])
+def test_fit_crops_or_pads_rather_than_stretches(table, name):
+    def read(**options):
+        decode = {name: pv.Decode(mode="raw" if name == "mask" else "rgb", **options)}
+        return windows(table, None, columns=[name], decode=decode)[0][name].numpy()
+
+    assert np.array_equal(read(size=(32, 32), fit="crop"), read(size=(32, 48))[..., 8:40])
+    padded = read(size=(48, 48), fit="pad")
+    assert np.array_equal(padded[..., 8:40, :], read(size=(32, 48)))
+    assert not padded[..., :8, :].any() and not padded[..., 40:, :].any()

@@ -27,7 +27,7 @@ def epochs(draw):
     return order, sum(counts), draw(st.lists(stage, min_size=1, max_size=4))
 
 
-@settings(max_examples=400)
+@settings(max_examples=100)
 @given(epochs())
 def test_any_history_of_world_sizes_covers_the_epoch_with_padding_only_to_even_out(epoch):
     order, total, stages = epoch

@@ -1,0 +1,30 @@
+"""Compare our frame index with the cells that pypaimon reads, row by row."""
+
+import numpy as np
+import pytest
+from pypaimon.table.row.blob import VideoFrameDescriptor
+
+import paimon_video as pv
+from paimon_video.datasets.base import source_of
+
+
+def assert_like_the_general_scan(query, cameras):
+    arguments = {"columns": list(cameras), "gaps": "split"}
+    rows = sorted(query.to_list(), key=lambda row: (row["episode_index"], row["frame_index"]))
+    if not rows:
+        with pytest.raises(pv.PaimonVideoError, match="nothing to read"):
+            pv.ContiguousWindowDataset(query, **arguments)
+        return
+    index = source_of(pv.ContiguousWindowDataset(query, **arguments)).reader.index
+    assert index.sequences.row_count == len(rows)
+    for camera in cameras:
+        videos, frames = index.locate(camera, np.arange(len(rows)))
+        for position, row in enumerate(rows):
+            assert index.sequences.identify(position) == (row["episode_index"], row["frame_index"])
+            if row[camera] is None:
+                assert videos[position] == -1
+                continue
+            cell = VideoFrameDescriptor.deserialize(row[camera])
+            uri, *place = index.cells[camera].videos[videos[position]]
+            assert uri.rpartition("/")[2] == cell.uri.rpartition("/")[2]
+            assert (*place, frames[position]) == (cell.offset, cell.length, cell.frame_index)
