@@ -4,12 +4,14 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
 from PIL import Image
 from tfrecord.writer import TFRecordWriter
 
+import paimon_video as pv
 from tests.support import clips, images, robots, tables
 from tests.support.programs import ROOT, example
 
@@ -84,3 +86,17 @@ def test_movi_sequences(tmp_path):
     assert video.shape == (4, 6, 3, 48, 48)
     assert np.array_equal(batch["segmentations"], video[:, :, :1])
     assert np.array_equal(batch["normal"], video * 255 + 7)
+
+
+def test_cotraining_leaves_idle_anchors_out_and_resumes(tmp_path):
+    def robot(name, width, **cameras):
+        rows = {"state": np.random.default_rng(width).random((60, width), np.float32)}
+        rows |= {"action": rows["state"][::-1], "idle": np.arange(60) < 20}
+        return tables.imported(tmp_path / name, pv.Episode(cameras, rows)).raw_table.table_path
+
+    places = robot("arm", 7, top=A), robot("two", 14, head=B, wrist=A)
+    whole = example("cotraining.py", *places, tmp_path / "whole.pt")["seen"]
+    runs = (example("cotraining.py", *places, tmp_path / "cut.pt", f"--steps={n}") for n in (2, 99))
+    assert [key for run in runs for key in run["seen"]] == whole
+    assert Counter(name for name, _ in whole) == {"arm": 60, "two": 20}
+    assert min(frame for _, frame in whole) == 20

@@ -46,7 +46,8 @@ def anchored(windows: Windows, index: FrameIndex, anchors: Any) -> Subset:
         )
     if not is_filter and (absent or unfit):
         logger.warning("Of the %s anchors in %s, %s.", f"{given:,}", index.name, losses)
-    return Subset(windows, starts, stops)
+    spans = (np.ptp(windows.offsets[name]) + 1 for name in index.selection.decodes)
+    return Subset(windows, starts, stops, int(max(spans, default=1)))
 
 
 def _key_columns(index: FrameIndex) -> list[str]:

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paimon_video.decode.jitter import jittered
-from paimon_video.decode.planes import Planes, nearest
+from paimon_video.decode.planes import nearest
 from paimon_video.decode.resize import resized
+from paimon_video.decode.yuv import Picture, Yuv
 from paimon_video.errors import ArgumentError
 from paimon_video.options import Augment
 
@@ -82,10 +83,15 @@ class Augmentation(NamedTuple):
             int(down * (size[0] - height + 1)), int(across * (size[1] - width + 1)), height, width
         )
 
-    def write(self, sample: int, picture: Planes, out: Any, is_raw: bool, is_pad: bool) -> None:
+    def write(self, sample: int, picture: Picture, out: Any, is_raw: bool, is_pad: bool) -> None:
         """Write the sample's view of `picture` into a `[C, H, W]` array or tensor."""
-        top, left, height, width = self.box(sample, picture[0].shape)
-        view: Any = tuple(plane[top : top + height, left : left + width] for plane in picture)
+        view: Any
+        if isinstance(picture, Yuv):
+            top, left, height, width = self.box(sample, (picture.kind.height, picture.kind.width))
+            view = picture.part(top, left, height, width)
+        else:
+            top, left, height, width = self.box(sample, picture[0].shape)
+            view = tuple(plane[top : top + height, left : left + width] for plane in picture)
         if (height, width) != tuple(out.shape[1:]):
             view = (nearest if is_raw else resized)(view, *out.shape[1:])
         if self.settings.color and not is_raw and not is_pad:

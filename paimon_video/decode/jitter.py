@@ -41,9 +41,9 @@ def _turn_hue(xp: Any, picture: Any, turn: float) -> None:
     red, green, blue = picture
     high, low = xp.maximum(xp.maximum(red, green), blue), xp.minimum(xp.minimum(red, green), blue)
     chroma = high - low
-    # Hue times chroma, from 0 to 6: how far round the colour hexagon the pixel lies.
-    angle = xp.where(high == green, blue - red + 2 * chroma, red - green + 4 * chroma)
-    angle = xp.where(high == red, green - blue, angle) / (chroma + 1e-12) + 6 * turn
+    # How far round the colour hexagon the pixel lies, from -3 to 3. `where` would be far slower.
+    way_round = xp.copysign(green + blue - 2 * low + high - red, green - blue)
+    angle = way_round / (chroma + 1e-12) + 6 * turn
     angle -= 6 * xp.floor(angle / 6)
     shares = abs(angle - 3) - 1, 2 - abs(angle - 2), 2 - abs(angle - 4)
     for channel, share in enumerate(shares):

@@ -121,13 +121,16 @@ class Writer:
 
     def put(self, picture: Picture, slots: Sequence[int], is_pad: bool = False) -> PictureType:
         target = self._target
-        if isinstance(picture, Yuv) and target.augmentation is None and picture.is_direct:
-            kind: PictureType = (3, picture.kind.height, picture.kind.width), "uint8"
-            picture.write(first := self.slot(slots[0], kind))
-            picture, slots = first, slots[1:]
-        else:
+        if not isinstance(picture, Yuv) or not picture.is_direct:
             picture = as_planes(picture)
             kind = type_of(picture)
+        else:
+            kind = (3, picture.kind.height, picture.kind.width), "uint8"
+            if target.augmentation is None:
+                picture.write(first := self.slot(slots[0], kind))
+                picture, slots = first, slots[1:]
+            elif len(slots) > 1:
+                picture = picture.to_rgb()
         for slot in slots:
             out = self.slot(slot, kind)
             if target.augmentation is not None:

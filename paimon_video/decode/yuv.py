@@ -19,7 +19,8 @@ from paimon_video.media.codec import Orientation
 _FULL_RANGE = 2
 _PLAIN_COLORSPACES = 1, 2, 4, 5, 6, 7, 9  # Those that every FFmpeg converts.
 _VECTOR = 16  # libswscale writes this many pixels at once, even past the end of a line.
-_SCALERS_PER_THREAD = 16
+_SCALERS_PER_THREAD = 128
+_TILE = 128  # A part is a multiple of this in size, so that few scalers are set up.
 
 
 def can_stay_yuv(kind: FrameKind) -> bool:
@@ -49,18 +50,32 @@ class Yuv(NamedTuple):
         """Whether `write` can be used."""
         return self.orientation == _UPRIGHT and _is_direct_exact(self.kind)
 
-    def write(self, out: NDArray[np.uint8]) -> None:
-        """Convert into a contiguous `[3, H, W]` array."""
+    def write(self, out: NDArray[np.uint8], top: int = 0, left: int = 0) -> None:
+        """Convert into a contiguous `[3, H, W]` array, from an even row and column on."""
         if isinstance(self.samples, av.VideoFrame):
             y, u, v = self.samples.planes
-            addresses = y.buffer_ptr, u.buffer_ptr, v.buffer_ptr
+            addresses: tuple[int, ...] = y.buffer_ptr, u.buffer_ptr, v.buffer_ptr
             strides = y.line_size, u.line_size, v.line_size
         else:
             start, width = self.samples.ctypes.data, self.kind.width
             luma = self.kind.height * width
             addresses = start, start + luma, start + luma * 5 // 4
             strides = width, width // 2, width // 2
-        _thread.scaler(self.kind).convert(addresses, strides, out.ctypes.data)
+        kind = self.kind
+        if out.shape[1:] != (kind.height, kind.width):
+            kind = kind._replace(height=out.shape[1], width=out.shape[2])
+            places = zip(addresses, strides, (1, 2, 2), strict=True)
+            addresses = tuple(at + top // n * stride + left // n for at, stride, n in places)
+        _thread.scaler(kind).convert(addresses, strides, out.ctypes.data)
+
+    def part(self, top: int, left: int, height: int, width: int) -> Planes:
+        """Return a part of `to_rgb()`, and convert little more than that."""
+        if not self.is_direct or not _are_parts_exact(self.kind):
+            return tuple(plane[top : top + height, left : left + width] for plane in self.to_rgb())
+        first_row, rows = _around(top, height, self.kind.height)
+        first_column, columns = _around(left, width, self.kind.width)
+        self.write(rgb := np.empty((3, rows, columns), np.uint8), first_row, first_column)
+        return rgb[:, top - first_row :, left - first_column :][:, :height, :width]
 
     def to_rgb(self) -> Planes:
         kind, frame = self.kind, self.samples
@@ -80,6 +95,13 @@ _UPRIGHT = Orientation()
 
 def as_planes(picture: Picture) -> Planes:
     return picture.to_rgb() if isinstance(picture, Yuv) else picture
+
+
+def _around(start: int, length: int, whole: int) -> tuple[int, int]:
+    """Return the start and length of whole tiles around a span. They begin as a vector does."""
+    first = start - start % _VECTOR
+    length = min(-(-(start + length - first) // _TILE) * _TILE, whole)
+    return min(first, whole - length), length
 
 
 def _new_scaler(kind: FrameKind) -> Scaler:
@@ -109,3 +131,14 @@ def _is_direct_exact(kind: FrameKind) -> bool:
         return False
     truth = conversion(kind, kind.height, kind.width, "rgb")(frame)
     return np.array_equal(out, truth) and not room[size:].any()
+
+
+@functools.lru_cache(1024)
+def _are_parts_exact(kind: FrameKind) -> bool:
+    """Whether a pixel's colour depends on no neighbour, so that a part converts as the whole."""
+    if min(kind.height, kind.width) <= _TILE + _VECTOR:
+        return False
+    noise, part = Yuv(noise_frame(kind), kind, _UPRIGHT), np.empty((3, _TILE, _TILE), np.uint8)
+    noise.write(part, _VECTOR, _VECTOR)
+    inside = slice(_VECTOR, _VECTOR + _TILE)
+    return np.array_equal(part, np.asarray(noise.to_rgb())[:, inside, inside])

@@ -13,6 +13,8 @@ HAS_SIDE_DATA = hasattr(av.Packet, "has_sidedata")
 
 _HAS_REORDER_DEPTH = hasattr(VideoCodecContext, "reorder_depth")
 _FOLLOWS_COLOUR_TAGS = int(av.__version__.partition(".")[0]) >= 17
+# More threads would hang a child that is forked later.
+ONE_THREAD: dict[str, Any] = {"threads": 1} if _FOLLOWS_COLOUR_TAGS else {}
 _LIMITED, _FULL = 1, 2  # AVColorRange.
 _BT601, _BT601_AGAIN = 5, 6
 _OTHER_MATRICES = (1, 4, 7, 9, 10)  # BT.709, FCC, SMPTE 240M and BT.2020.
@@ -33,10 +35,7 @@ def reformatting(
     name: str, colorspace: int, levels: int, width: int, height: int, layout: str
 ) -> Callable[[av.VideoFrame], av.VideoFrame]:
     """Return what converts frames of one pixel format and colour tags, by those tags."""
-    # More threads would hang a child that is forked later.
-    more = (
-        {"threads": 1} if _FOLLOWS_COLOUR_TAGS else _colour_tags(name, colorspace, levels, layout)
-    )
+    more = ONE_THREAD if _FOLLOWS_COLOUR_TAGS else _colour_tags(name, colorspace, levels, layout)
     to: Any = av.VideoFormat(layout)
     return partial(VideoReformatter().reformat, width=width, height=height, format=to, **more)
 

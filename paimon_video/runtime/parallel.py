@@ -36,7 +36,7 @@ def in_threads(
 def in_threads_if_slow(
     work: Callable[[Any], T], items: Sequence[Any], label: str | Literal[False] = False
 ) -> list[T]:
-    """Like `in_threads`. Quick items are mostly Python, and threads would only fight for the GIL."""
+    """Like `in_threads`. Quick items are mostly Python, where threads only fight for the GIL."""
     done: list[T] = []
     deadline = time.perf_counter() + _GRACE_SECONDS
     for item in with_progress(items, label):

@@ -11,10 +11,14 @@ from paimon_video.sampling.samples import Rows, Samples
 
 
 class Subset:
-    """The samples of `whole` from each of the sorted `starts` to its `stops`."""
+    """The samples of `whole` from each of the sorted `starts` to its `stops`.
 
-    def __init__(self, whole: Samples, starts: Int64s, stops: Int64s) -> None:
-        self._whole, self._starts, self._stops = whole, starts, stops
+    Args:
+        span: the most rows that the frames of one sample reach over.
+    """
+
+    def __init__(self, whole: Samples, starts: Int64s, stops: Int64s, span: int) -> None:
+        self._whole, self._starts, self._stops, self._span = whole, starts, stops, span
         self._firsts, self._length = starts_of(stops - starts), int((stops - starts).sum())
         self.offsets = whole.offsets
         ends = np.cumsum(whole.counts)
@@ -22,12 +26,11 @@ class Subset:
         chosen = self._firsts[runs] + np.clip(ends, starts[runs], stops[runs]) - starts[runs]
         self.counts: Int64s = np.diff(chosen, prepend=0)
         # A sample after a gap shares no frame with the one before, however wide the gap is.
-        span = max(max(own) - min(own) + 1 for own in whole.offsets.values())
         gaps = np.minimum((starts[1:] - stops[:-1]) * whole.stride, max(span - whole.stride, 0))
         self.stride = whole.stride + float(gaps.sum()) / self._length
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Subset, (self._whole, self._starts, self._stops)
+        return Subset, (self._whole, self._starts, self._stops, self._span)
 
     def __len__(self) -> int:
         return self._length

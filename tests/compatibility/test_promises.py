@@ -1,14 +1,13 @@
 """Programs and stored data from every release keep working. Never change what is in data/."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
 import paimon_video as pv
-from tests.compatibility.surface import RECORD, parameters, public, surface
+from tests.compatibility import reference, release_0_2
+from tests.compatibility.surface import RECORD, surface
 from tests.support import robots, tables
-from tests.support.programs import ROOT
 
 STORED = Path(__file__).parents[1] / "data/release_0_1"
 
@@ -20,14 +19,8 @@ def test_signatures_and_flags_only_grow():
         assert all("=" in now[name][added] for added in now[name].keys() - recorded.keys()), name
 
 
-def test_the_reference_lists_every_name_and_parameter():
-    page = (ROOT / "docs/api.md").read_text()
-    for name, value in public():
-        if name != "PaimonVideoError":
-            short = name.rpartition(".")[2]
-            wanted = [p.name for p in parameters(value)]
-            listed = re.findall(rf"`\.?{short}\((.*?)\)`", page)
-            assert wanted in [re.findall(r"(?:^|, )\**(\w+)", each) for each in listed], name
+def test_the_reference_is_that_of_the_docstrings():
+    assert reference.PAGE.read_text() == reference.page(), "python -m tests.compatibility.reference"
 
 
 def test_a_stored_table_opens_whole_and_knows_its_imports(tmp_path):
@@ -46,3 +39,15 @@ def test_stored_loader_states_resume_where_they_were():
         loader = pv.WindowLoader(dataset, 4, shuffle=stored["state"]["shuffle"])
         loader.load_state_dict(stored["state"])
         assert list(map(list, tables.keys_in(loader))) == stored["rest"]
+
+
+def test_tables_and_states_of_release_0_2(tmp_path):
+    shutil.copytree(release_0_2.FOLDER / "default.db", tmp_path / "default.db")
+    for name, stored in json.loads((release_0_2.FOLDER / "states.json").read_text()).items():
+        loader = release_0_2.loader(tmp_path, name, world_size=3)
+        loader.load_state_dict(stored["state"])
+        assert release_0_2.samples_in(loader) == stored["rest"], name
+    rows = robots.truth(robots.V21)
+    robots.assert_holds(tmp_path / "default.db/robot", rows)
+    table = robots.imported(tmp_path, robots.V21, robots.V30)
+    robots.assert_holds(table, rows + robots.truth(robots.V30))

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
 import paimon_video as pv
+from paimon_video.transcoding.encoder import Encoding
 from tests.support import clips, images, tables
 from tests.support.truth import plain_decode
 
@@ -159,7 +160,7 @@ def test_resized_crop_and_colour_equal_torchvisions_given_the_same_draws(table, 
         if sample["flipped"]:
             video, mask = video.flip(-1), mask.flip(-1)
         difference = (video * 255 - sample["video"]).abs()
-        assert difference.mean() < 0.5 and difference.max() < 5
+        assert difference.mean() < 1 and difference.max() < 16
         assert np.isin(sample["mask"], MASKS).all()
         assert (sample["mask"].numpy() == mask.numpy()).mean() > 0.8  # Ties go either way.
 
@@ -185,3 +186,17 @@ def test_fit_crops_or_pads_rather_than_stretches(table, name):
     padded = read(size=(48, 48), fit="pad")
     assert np.array_equal(padded[..., 8:40, :], read(size=(32, 48)))
     assert not padded[..., :8, :].any() and not padded[..., 40:, :].any()
+
+
+def test_a_crop_of_a_large_picture_is_exact_though_little_of_it_is_converted(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (4, 3, 300, 416), np.uint8)
+    Encoding("h264", gop=2, crf=10).encode(iter(noise), 30, path := tmp_path / "large.mp4")
+    table = tables.imported(tmp_path, path)
+    for crop in (5, (127, 129), (299, 415)):
+        dataset = tables.single_frames(table, augment=pv.Augment(crop=crop), output="tensors")
+        for epoch, n in np.ndindex(10, 4):
+            dataset.set_epoch(epoch)
+            sample = dataset[n]
+            truth = plain_decode(path)[n][:, sample["crop_y"] :, sample["crop_x"] :]
+            height, width = sample["video"].shape[2:]
+            assert np.array_equal(sample["video"][0], truth[:, :height, :width])

@@ -9,7 +9,7 @@ import pytest
 import paimon_video as pv
 from paimon_video.integrations.ray import read_windows
 from paimon_video.writing import writer
-from tests.support import clips, tables
+from tests.support import clips, robots, tables
 from tests.support.needs import need
 from tests.support.programs import example
 from tests.support.truth import assert_frames, plain_decode
@@ -81,16 +81,16 @@ def test_an_import_survives_a_killed_worker(table, tmp_path, monkeypatch):
     marker = str(tmp_path / "killed")
 
     def stage_then_die_once(*arguments):
-        from paimon_video.writing.writer import _stage
+        from paimon_video.writing.staging import stage
 
-        messages = _stage(*arguments)
+        messages = stage(*arguments)
         if not os.path.exists(marker):
             os.mkdir(marker)
             os.kill(os.getpid(), 9)
         return messages
 
     stage_then_die_once.__module__ = "__main__"  # So that it travels by value.
-    monkeypatch.setattr(writer, "_stage", stage_then_die_once)
+    monkeypatch.setattr(writer, "stage", stage_then_die_once)
     pv.import_videos(PATHS * 2, tmp_path / "default.db/t", ray=True)
     assert (
         os.path.exists(marker) and table.raw_table.snapshot_manager().get_latest_snapshot().id == 2
@@ -112,3 +112,11 @@ def test_transcode_gives_what_it_gives_locally(table, tmp_path):
     assert here.psnr == there.psnr
     frames = [pv.FrameReader(copy.table).read(1, range(50))["video"] for copy in (here, there)]
     assert np.array_equal(*frames)
+
+
+def test_a_lerobot_import_gives_what_it_gives_locally(tmp_path):
+    roots = robots.V21, robots.V30
+    here, there = (robots.imported(tmp_path / str(ray), *roots, ray=ray) for ray in (False, True))
+    robots.assert_holds(there, robots.truth(robots.V21) + robots.truth(robots.V30))
+    for part in ("info", "stats", "episodes", "tasks"):
+        assert robots.companion(here, part) == robots.companion(there, part)
