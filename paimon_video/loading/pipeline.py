@@ -26,6 +26,7 @@ from paimon_video.loading.runner import InThreads, Run, Runner, Wait
 from paimon_video.loading.source import Parts
 from paimon_video.loading.source_read import Apply
 from paimon_video.runtime.pool import Task, ThreadPool, core_count
+from paimon_video.runtime.threads import result_of
 from paimon_video.sampling.draws import Keys
 from paimon_video.sampling.order import Dealt
 
@@ -189,9 +190,9 @@ class Pipeline:
             return None
         if self._settings.functions_in_helpers:
             return InHelpers.functions_of(run, functions)
-        return lambda part, samples, keys: pool.submit(
-            [Task(partial(functions[part], sample)) for sample in samples]
-        ).result()
+        return lambda part, samples, keys: result_of(
+            pool.submit([Task(partial(functions[part], sample)) for sample in samples])
+        )
 
     def _finish(self, pending: "_Pending") -> tuple[dict[int, int], Any]:
         read, batch = pending.read, pending.wait()
@@ -264,4 +265,4 @@ class _Pending(NamedTuple):
 
 def _only(future: list[Future[list[Any]]]) -> Any:
     """The future is taken out of its list, or it and its exception would keep each other alive."""
-    return future.pop().result().pop()
+    return result_of(future.pop()).pop()

@@ -24,6 +24,7 @@ from paimon_video.loading.routing import Route, going_on
 from paimon_video.loading.source import Parts, SampleFormat, SampleSource
 from paimon_video.loading.source_read import Apply, SourceRead
 from paimon_video.runtime.pool import ThreadPool
+from paimon_video.runtime.threads import result_of
 from paimon_video.sampling.draws import Keys
 from paimon_video.sampling.samples import SingleRows
 
@@ -197,7 +198,7 @@ def read_now(
     if parts.is_remote:
         with ThreadPool(1, remote=True) as pool:
             tasks = [task for job in jobs for task in worker.tasks(job, Holdings(), pool.threads)]
-            read.settle(pool.submit(tasks).result())
+            read.settle(result_of(pool.submit(tasks)))
     else:
         read.settle(task.run() for job in jobs for task in worker.tasks(job, Holdings()))
     return hand_over(read.batch(0), parts.decodes)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 from paimon_video.decode.job import Job, Result
@@ -11,6 +12,7 @@ from paimon_video.loading.buffers import Allocate, LocalBuffer, Recycler, pinned
 from paimon_video.loading.reader import worker_for
 from paimon_video.loading.source import Parts
 from paimon_video.runtime.pool import ThreadPool
+from paimon_video.runtime.threads import result_of
 
 Wait = Callable[[], list[Result]]
 
@@ -88,7 +90,7 @@ class _ThreadRun:
         worker.fit_in(memory[0])
         own = jobs.get(0, ())
         tasks = [task for job in own for task in worker.tasks(job, self._holdings, threads)]
-        return self._pool.submit(tasks).result
+        return partial(result_of, self._pool.submit(tasks))
 
     def close(self) -> None:
         self._holdings.close()

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
 
 from paimon_video.runtime.progress import with_progress
-from paimon_video.runtime.threads import stop_when
+from paimon_video.runtime.threads import result_of, stop_when
 
 T = TypeVar("T")
 
@@ -55,6 +55,6 @@ def _in_order(
     for item in items:
         pending.append(executor.submit(work, item))
         if len(pending) > _MOST_PENDING:
-            yield pending.popleft().result()
+            yield result_of(pending.popleft())
     while pending:
-        yield pending.popleft().result()
+        yield result_of(pending.popleft())

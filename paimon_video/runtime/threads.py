@@ -3,8 +3,12 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from concurrent.futures import CancelledError
-from typing import Protocol
+from concurrent.futures import CancelledError, Future
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+_WAKE_SECONDS = 0.5
 
 
 class Flag(Protocol):
@@ -31,6 +35,20 @@ def stop_if_asked() -> None:
     flag = _thread.stop
     if flag is not None and flag.is_set():
         raise CancelledError
+
+
+def result_of(future: Future[T]) -> T:
+    """Wait so that Ctrl-C gets through.
+
+    Polars, which pypaimon imports, has the system restart any wait that has no time limit.
+    """
+    while not future.done():
+        with contextlib.suppress(TimeoutError):
+            future.exception(_WAKE_SECONDS)
+    try:
+        return future.result()
+    finally:
+        del future  # Or it and the traceback of its exception would keep each other alive.
 
 
 @contextlib.contextmanager
