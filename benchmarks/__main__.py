@@ -18,6 +18,7 @@ NAMES = (
     "scale",
     "huge",
     "choosing",
+    "web",
     "lookup",
     "streams",
     "s3",

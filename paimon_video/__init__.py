@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from paimon_video.errors import PaimonVideoError
 
 if TYPE_CHECKING:
+    from paimon_video.datasets.clips import ClipDataset as ClipDataset
+    from paimon_video.datasets.episodes import episodes as episodes
     from paimon_video.datasets.frame_reader import FrameReader as FrameReader
     from paimon_video.datasets.loader import WindowLoader as WindowLoader
     from paimon_video.datasets.mixture import Mixture as Mixture
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from paimon_video.decode.cache.store import FrameCache as FrameCache
     from paimon_video.lerobot.exporter import export_lerobot as export_lerobot
     from paimon_video.lerobot.importer import import_lerobot as import_lerobot
+    from paimon_video.options import Audio as Audio
     from paimon_video.options import Augment as Augment
     from paimon_video.options import Decode as Decode
     from paimon_video.table.location import open_table as open_table
@@ -27,7 +30,9 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
+    "Audio": "options",
     "Augment": "options",
+    "ClipDataset": "datasets.clips",
     "ContiguousWindowDataset": "datasets.windows",
     "Decode": "options",
     "Episode": "writing.videos",
@@ -37,6 +42,7 @@ _HOMES = {
     "WindowLoader": "datasets.loader",
     "WindowSampler": "datasets.sampler",
     "compute_stats": "datasets.stats",
+    "episodes": "datasets.episodes",
     "export_lerobot": "lerobot.exporter",
     "import_file_list": "writing.file_list",
     "import_lerobot": "lerobot.importer",

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 Int64s = NDArray[np.int64]
 Bools = NDArray[np.bool_]
+Seconds = NDArray[np.float64]
 
 
 def evenly(positions: Int64s | range, count: int) -> Int64s:

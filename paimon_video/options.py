@@ -172,3 +172,32 @@ class Augment:
                 if name == "std" and 0 in values:
                     raise ArgumentError("std must not be 0.")
                 object.__setattr__(self, name, values)
+
+
+@dataclass(frozen=True)
+class Audio:
+    """Adds each sample's sound as `audio`: float32 `[channels, samples]`.
+
+    It comes from the first sound track, resampled and mixed as by the ffmpeg command. Time that the
+    track does not cover is zeros. A video without sound gives zeros, and true in `audio_is_absent`.
+
+    Args:
+        rate: samples a second.
+        channels: 1 for mono, 2 for stereo, up to 8.
+        column: the camera whose video has the sound. By default the first that is read.
+
+    Example:
+        >>> clips = pv.ClipDataset(table, frames=8, fps=8, audio=pv.Audio(rate=16000))
+        >>> clips[0]["audio"].shape
+        torch.Size([1, 16000])
+    """
+
+    rate: int = 16000
+    channels: int = 1
+    column: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, most in (("rate", 768_000), ("channels", 8)):
+            object.__setattr__(self, name, checks.integer(getattr(self, name), name))
+            if getattr(self, name) > most:
+                raise ArgumentError(f"{name} must be at most {most:,}, not {getattr(self, name)}.")

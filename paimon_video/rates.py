@@ -1,5 +1,7 @@
 """Frames a second, as people state them."""
 
+USUAL_FPS = 30  # For images, and videos of one frame.
+
 
 def whole_if_close(rate: float) -> float:
     """Round a measured rate to two decimals, and one that is nearly whole to that."""

@@ -100,3 +100,10 @@ def test_cotraining_leaves_idle_anchors_out_and_resumes(tmp_path):
     assert [key for run in runs for key in run["seen"]] == whole
     assert Counter(name for name, _ in whole) == {"arm": 60, "two": 20}
     assert min(frame for _, frame in whole) == 20
+
+
+def test_buckets(tmp_path, capsys):
+    table = tables.imported(tmp_path, A, clips.clip("rotation_90.mp4"), B)
+    example("buckets.py", table.raw_table.table_path)
+    lines = sorted(capsys.readouterr().out.splitlines())
+    assert lines == ["tall short [1, 8, 3, 128, 72]", "wide short [2, 8, 3, 72, 128]"]

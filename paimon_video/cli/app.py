@@ -59,7 +59,11 @@ def import_(
         list[str], Argument(help="Video files, a folder, a DALI list or a LeRobot dataset.")
     ],
     location: Annotated[str, Argument(help=LOCATION_HELP)],
-    labels: Annotated[Path | None, Option(help="A CSV or Parquet file, a row a video.")] = None,
+    labels: Annotated[
+        Path | None, Option(help="CSV, Parquet, JSON or a list: a row a video, frame or segment.")
+    ] = None,
+    text: Annotated[list[str] | None, Option(help="A column of the CSV to keep as text.")] = None,
+    encoding: Annotated[str | None, Option(help="Of the labels or a list, such as gbk.")] = None,
     decimal: Annotated[Literal[".", ","] | None, Option(help="The CSV's decimal mark.")] = None,
     bounds: Annotated[
         Literal["seconds", "frames"], Option(help="The unit of a list's start and end.")
@@ -84,7 +88,8 @@ def import_(
         "allow_extra_frames": allow_extra_frames,
         "ray": ray,
     }
-    report = importing.run(sources, location, options, labels, decimal, bounds, skip_bad, lerobot)
+    flags = importing.VideoFlags(labels, decimal, encoding, text or [], bounds)
+    report = importing.run(sources, location, options, skip_bad, flags, lerobot)
     terminal.show(report, as_json, reports.imported)
 
 

@@ -2,8 +2,11 @@
 
 import logging
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from pypaimon.multimodal.table import MultimodalTable
 
 from paimon_video.errors import ArgumentError, DataError
 from paimon_video.lerobot.fetch import is_remote
@@ -13,73 +16,90 @@ from paimon_video.writing.commit import latest_snapshot
 from paimon_video.writing.file_list import import_entries
 from paimon_video.writing.folders import class_folders, has_classes, is_video_name, read_folder
 from paimon_video.writing.labels import read_labels
-from paimon_video.writing.list_parser import Entry, is_text, read_list
+from paimon_video.writing.list_parser import Entry, is_list, read_list
 from paimon_video.writing.writer import Destination
 
 logger = logging.getLogger("paimon_video")
+
+Report = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class VideoFlags:
+    """The flags for all sources but a LeRobot dataset."""
+
+    labels: Path | None
+    decimal: str | None
+    encoding: str | None
+    text: list[str]
+    bounds: str
 
 
 def run(
     sources: list[str],
     location: str,
     options: Options,
-    labels: Path | None,
-    decimal: str | None,
-    bounds: str,
     skip_bad: bool,
+    flags: VideoFlags,
     lerobot: dict[str, Any],
-) -> dict[str, Any]:
+) -> Report:
     before = find_table(*resolve(location, options))
-    was_empty = before is None or latest_snapshot(before) is None
-    others, classes = list[Path](), list[str]()
+    before = before if before is not None and latest_snapshot(before) is not None else None
+    report: Report = {"classes": [], "passed_over": [], "cut": None, "segments": None}
     if any(map(_is_lerobot, sources)):
         from paimon_video.lerobot.importer import import_lerobot
 
-        if labels or len(sources) > 1:
+        if flags.labels or len(sources) > 1:
             raise ArgumentError("Import a LeRobot dataset without other sources and --labels.")
-        had = (
-            _listed(before)
-            if before and not was_empty and is_lerobot_table(before.raw_table)
-            else (0, 0)
-        )
+        had = _listed(before) if before and is_lerobot_table(before.raw_table) else (0, 0)
         table = import_lerobot(sources[0], location, options=options, skip_bad=skip_bad, **lerobot)
         episodes, frames = (now - then for now, then in zip(_listed(table), had, strict=True))
+        report |= {"episodes": episodes, "frames": frames}
     else:
-        if flags := [f"--{name.replace('_', '-')}" for name, value in lerobot.items() if value]:
-            raise ArgumentError(f"{flags[0]} is only for a LeRobot dataset.")
-        entries: list[Entry] = []
-        for path in map(Path, sources):
-            if path.is_dir():
-                for info in path.glob("*/meta/info.json"):
-                    raise ArgumentError(f"{info.parents[1]} is a LeRobot dataset. Import it alone.")
-                is_labelled = len(sources) == 1 and not labels and has_classes(path)
-                found, rest = read_folder(path, is_labelled)
-                classes = [folder.name for folder in class_folders(path)] * is_labelled
-                entries, others = entries + found, others + rest
-            elif not is_video_name(path.name) and is_text(path):
-                entries += read_list(path)
-            else:
-                entries.append(Entry("", str(path), None))
-        if not entries:
-            raise DataError(f"There are no videos in {', '.join(sources)}.")
-        rows = read_labels(labels, [entry.path for entry in entries], decimal) if labels else None
-        destination = Destination(location, options)
-        table = import_entries(entries, destination, bounds, True, skip_bad, rows)
-        episodes, frames = destination.episodes_added, destination.rows_added
-    if classes and not was_empty:
+        if given := [f"--{name.replace('_', '-')}" for name, value in lerobot.items() if value]:
+            raise ArgumentError(f"{given[0]} is only for a LeRobot dataset.")
+        table = _import_videos(sources, Destination(location, options), skip_bad, flags, report)
+    if report["classes"] and before:
         logger.warning(
             "The labels count this folder's classes from 0, whatever %s had.", table.name
         )
-    return {
-        "table": table.name,
-        "episodes": episodes,
-        "frames": frames,
-        "columns": {
-            field.name: str(field.type).split(" NOT")[0] for field in table.raw_table.fields
-        },
-        "classes": classes,
-        "passed_over": list(map(str, others)),
-    }
+    columns = {field.name: str(field.type).split(" NOT")[0] for field in table.raw_table.fields}
+    return {"table": table.name, "columns": columns, **report}
+
+
+def _import_videos(
+    sources: list[str], destination: Destination, skip_bad: bool, flags: VideoFlags, report: Report
+) -> MultimodalTable:
+    entries: list[Entry] = []
+    for path in map(Path, sources):
+        if path.is_dir():
+            if (info := next(path.glob("*/meta/info.json"), None)) is not None:
+                raise ArgumentError(f"{info.parents[1]} is a LeRobot dataset. Import it alone.")
+            is_labelled = len(sources) == 1 and not flags.labels and has_classes(path)
+            found, rest = read_folder(path, is_labelled)
+            if is_labelled:
+                report["classes"] = [folder.name for folder in class_folders(path)]
+            entries += found
+            report["passed_over"] += map(str, rest)
+        elif not is_video_name(path.name) and is_list(path):
+            entries += read_list(path, flags.encoding)
+        else:
+            entries.append(Entry("", str(path), None))
+    if not entries:
+        raise DataError(f"There are no videos in {', '.join(sources)}.")
+    labels = None
+    if flags.labels:
+        videos = [entry.path for entry in entries]
+        labels = read_labels(flags.labels, videos, flags.decimal, flags.encoding, flags.text)
+    table, (kept, whole), segments = import_entries(
+        entries, destination, flags.bounds, True, skip_bad, labels
+    )
+    report |= {"episodes": destination.episodes_added, "frames": destination.rows_added}
+    if whole:
+        report["cut"] = {"unit": flags.bounds, "kept": kept, "of": whole}
+    if segments:
+        report["segments"] = {"table": segments[0], "rows": segments[1]}
+    return table
 
 
 def _is_lerobot(source: str) -> bool:

@@ -113,6 +113,13 @@ def bench(report: Report) -> Iterator[str]:
 def imported(report: Report) -> Iterator[str]:
     yield "Added {episodes:,} episodes with {frames:,} frames to {table}.".format_map(report)
     yield f"columns: {', '.join(f'{name} {kind}' for name, kind in report['columns'].items())}"
+    if cut := report["cut"]:
+        yield (
+            f"The list's third and fourth fields were read as start and end, in {cut['unit']}. "
+            f"That kept {cut['kept']:,} of those videos' {cut['of']:,} frames."
+        )
+    if segments := report["segments"]:
+        yield f"segments: {segments['rows']:,} added to {segments['table']}"
     if report["classes"]:
         yield f"labels: {', '.join(f'{n} {name}' for n, name in enumerate(report['classes']))}"
 

@@ -78,7 +78,7 @@ def parts_of(dataset: Any) -> Parts:
     """Return what the engine reads a dataset through. Loaders and integrations start here."""
     if not isinstance(dataset, SampleDataset):
         raise ArgumentTypeError(
-            "The dataset must be paimon_video's ContiguousWindowDataset or Mixture, "
+            "The dataset must be paimon_video's ContiguousWindowDataset, ClipDataset or Mixture, "
             f"not {type(dataset)}. To read a part of a table, filter the query or pass anchors=."
         )
     return dataset._parts

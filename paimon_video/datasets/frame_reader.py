@@ -15,11 +15,13 @@ from paimon_video.arrays import Int64s
 from paimon_video.decode.cache.store import FrameCache
 from paimon_video.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from paimon_video.lerobot.hints import select_features
+from paimon_video.loading.clocks import VideoClock, clock_for
 from paimon_video.loading.pipeline import Order, Pipeline, Settings, settings_for
 from paimon_video.loading.read import read_rows, single_rows, without_time
 from paimon_video.loading.reader import DECODER_MEMORY, MAX_OPEN_FILES, RowReader
 from paimon_video.loading.routing import Lockstep
 from paimon_video.loading.source import Parts
+from paimon_video.sampling.clock import SLACK, Clock
 from paimon_video.sampling.draws import Keys
 from paimon_video.sampling.order import Dealt
 from paimon_video.storage.paths import AllowedPaths
@@ -65,6 +67,7 @@ class FrameReader:
             selection, "split", on_error, cache, decoder_memory, max_open_files
         )
         self._index = self._reader.index
+        self._clocks: dict[str, Clock] = {}
         self.columns, self.snapshot_id = selection.columns, self._index.snapshot_id
 
     @functools.cached_property
@@ -88,8 +91,19 @@ class FrameReader:
         firsts, lengths, _ = self._sequences(episode)
         return np.concatenate([np.arange(a, a + n) for a, n in zip(firsts, lengths, strict=True)])
 
-    def read(self, episode: Any, frames: Iterable[int], columns: Columns = None) -> dict[str, Any]:
+    def read(
+        self,
+        episode: Any,
+        frames: Iterable[int] | None = None,
+        columns: Columns = None,
+        *,
+        seconds: Iterable[float] | None = None,
+    ) -> dict[str, Any]:
         """Return `{column: [len(frames), ...]}`. `frames` may be in any order, and may repeat."""
+        if (frames is None) == (seconds is None):
+            raise ArgumentTypeError("Give either frames or seconds.")
+        if seconds is not None:
+            frames = self._on_screen(episode, seconds, self._chosen(columns))
         numbers = [checks.as_integer(frame) for frame in checks.items(frames, "frames")]
         if None in numbers:
             raise ArgumentTypeError(f"frames must be a list of integers, not {frames!r}.")
@@ -137,6 +151,33 @@ class FrameReader:
         """Close this process's decoders and files. Reading on opens them again."""
         self._reader.close()
 
+    def _on_screen(self, episode: Any, seconds: Iterable[float], columns: list[str]) -> list[int]:
+        """Return the value of `order_key` at each time."""
+        index, firsts = self._index, self._sequences(episode)[0]
+        times = np.array(
+            [checks.finite(each, "seconds") for each in checks.items(seconds, "seconds")]
+        )
+        if not (cameras := [n for n in (*columns, *self.columns) if n in self._reader.decodes]):
+            raise ArgumentError(f"seconds needs a video, and none of {self.columns} is decoded.")
+        if (camera := cameras[0]) not in self._clocks:
+            is_video = camera not in index.images
+            self._clocks[camera] = (VideoClock if is_video else clock_for)(self._reader, camera)
+        clock, runs = self._clocks[camera], self._runs_of(episode)
+        sequences = np.arange(runs.start, runs.stop)
+        bounds = clock.bounds(sequences)
+        own = np.maximum(bounds[:, 0].searchsorted(times + SLACK, "right") - 1, 0)
+        for time in times[(times < -SLACK) | (times >= bounds[own, 1])][:1]:
+            raise OutOfRangeError(
+                f"{index.group_key} {episode!r} of {index.name} has no frame at {time:g} s. It "
+                f"lasts {bounds[-1, 1]:g} s{', with gaps' if len(firsts) > 1 else ''}."
+            )
+        if not len(times):
+            return []
+        frames: list[int] = (
+            firsts[own] + clock.on_screen(sequences[own], times[:, None])[:, 0]
+        ).tolist()
+        return frames
+
     def _stream(self, parts: Parts, order: Order, settings: Settings) -> Iterator[dict[str, Any]]:
         # No limit on memory: every stream must keep its decoder.
         pipeline = Pipeline(parts, settings, sys.maxsize)
@@ -179,14 +220,16 @@ class FrameReader:
         names = self.columns if columns is None else columns
         return checks.column_list(names, self.columns, "columns", "the reader's columns")
 
-    def _sequences(self, episode: Any) -> tuple[Int64s, Int64s, Int64s]:
+    def _runs_of(self, episode: Any) -> slice:
         key = episode.tolist() if isinstance(episode, torch.Tensor) else episode
         try:
-            runs = self._runs[key]
+            return self._runs[key]
         except (KeyError, TypeError):
             index = self._index
             raise OutOfRangeError(f"{index.name} has no {index.group_key} {key!r}.") from None
-        sequences = self._index.sequences
+
+    def _sequences(self, episode: Any) -> tuple[Int64s, Int64s, Int64s]:
+        sequences, runs = self._index.sequences, self._runs_of(episode)
         return sequences.first_orders[runs], sequences.lengths[runs], sequences.starts[runs]
 
     def _positions(self, episode: Any, frames: Int64s) -> Int64s:

@@ -92,7 +92,7 @@ def _shares(weights: Mapping[str, float] | None, names: list[str]) -> list[float
 def _renames(name: str, source: SampleSource, given: Mapping[str, str]) -> dict[str, str]:
     """Return the new name of each field, those that go with a renamed column included."""
     index, argument = source.reader.index, f"rename[{name!r}]"
-    own = [index.group_key, index.order_key, *source.samples.offsets]
+    own = [index.group_key, index.order_key, *source.columns]
     if source.format.functions.adapter is None:  # An adapter may give any fields at all.
         given = checks.column_mapping(given, [*own, "task"], argument)
         new = [given.get(column, column) for column in own]

@@ -30,8 +30,9 @@ def to_image(picture: NDArray[Any], white: float | None = None) -> Image.Image:
 
 def summary(source: SampleSource) -> str:
     reader, windows, index = source.reader, source.samples, source.reader.index
+    what = "clips" if windows.together else "windows"
     heading = (
-        f"{len(windows):,} windows from {len(index.sequences.keys.unique()):,} episodes of "
+        f"{len(windows):,} {what} from {len(index.sequences.keys.unique()):,} episodes of "
         f"{index.name}, at snapshot {index.snapshot_id}"
     )
     shown = windows.rows(Keys(evenly(range(len(windows)), _THUMBNAILS)))

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from paimon_video.arrays import evenly
+from paimon_video.arrays import Seconds, evenly
 from paimon_video.errors import DataError, DecodeError
 from paimon_video.loading.reader import RowReader
 from paimon_video.sampling.offsets import WindowShape
 from paimon_video.storage.encoded import NULL
-from paimon_video.table.times import TIME_COLUMN, Seconds, Times
+from paimon_video.table.times import TIME_COLUMN, Times
 
 _VIDEOS_SAMPLED = 8
 

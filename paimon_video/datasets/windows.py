@@ -1,7 +1,7 @@
 """Windows of consecutive rows as a map-style torch dataset."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -11,16 +11,16 @@ from paimon_video import checks
 from paimon_video.datasets import notebook
 from paimon_video.datasets.anchors import anchored
 from paimon_video.datasets.base import SampleDataset
+from paimon_video.datasets.building import check_names, heard_column, sample_format, with_times
 from paimon_video.datasets.spacing import check_spacing
-from paimon_video.decode.augment import reported_fields
 from paimon_video.decode.cache.store import FrameCache
-from paimon_video.errors import ArgumentError, ArgumentTypeError, DataError
-from paimon_video.lerobot.hints import TASK_COLUMN, rate_of, select_features
-from paimon_video.lerobot.metadata import Companions
-from paimon_video.loading.functions import Functions
+from paimon_video.errors import ArgumentTypeError, DataError
+from paimon_video.lerobot.hints import rate_of, select_features, task_texts, with_tasks
+from paimon_video.loading.clocks import clock_for
 from paimon_video.loading.reader import DECODER_MEMORY, MAX_OPEN_FILES, RowReader
-from paimon_video.loading.source import BLOB_PARALLELISM, Labels, Parts, SampleFormat, SampleSource
-from paimon_video.options import Augment
+from paimon_video.loading.source import BLOB_PARALLELISM, Parts, SampleSource
+from paimon_video.options import Audio, Augment
+from paimon_video.sampling.heard import WithSound
 from paimon_video.sampling.offsets import WindowShape, window_shape
 from paimon_video.sampling.samples import Samples
 from paimon_video.sampling.subset import Subset
@@ -30,7 +30,6 @@ from paimon_video.table.index import FrameIndex
 from paimon_video.table.location import Options
 from paimon_video.table.query import Query, Source
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, DecodeArgument
-from paimon_video.table.times import TIME_COLUMN, has_times
 
 logger = logging.getLogger("paimon_video")
 
@@ -107,6 +106,7 @@ class ContiguousWindowDataset(SampleDataset):
         max_open_files: int = MAX_OPEN_FILES,
         query: Source | None = None,
         anchors: Any = None,
+        audio: Audio | None = None,
     ) -> None:
         if (source is None) == (query is None):
             raise ArgumentTypeError("Give the table or query to read once, as the first argument.")
@@ -119,10 +119,10 @@ class ContiguousWindowDataset(SampleDataset):
         if delta_timestamps is not None and fps is None:
             fps = rate_of(scan)
         if task:
-            Companions.needed_for("task=True", scan)
-            selection = replace(selection, extra=(TASK_COLUMN,))
-        if delta_timestamps is not None and has_times(scan, expand):
-            selection = replace(selection, extra=(*selection.extra, TIME_COLUMN))
+            selection = with_tasks(selection)
+        heard = heard_column(selection, audio)
+        if delta_timestamps is not None or heard:
+            selection = with_times(selection)
         shape = window_shape(
             self.columns,
             window_size=window_size,
@@ -137,54 +137,32 @@ class ContiguousWindowDataset(SampleDataset):
         )
         self.frame_offsets, self.window_size = shape.offsets, shape.window_size
         self.stride, self.boundary = shape.stride, shape.boundary
-        if not isinstance(augment, Augment | None):
-            raise ArgumentTypeError(f"augment must be an Augment, not {augment!r}.")
-        if augment is not None and not selection.decodes:
-            raise ArgumentError(
-                f"augment has nothing to work on: none of {self.columns} is decoded."
-            )
-        self._check_added_names(
-            selection.decodes, frame_metadata, on_error == "mask", augment, task
-        )
-        transforms = checks.column_mapping(column_transforms, self.columns, "column_transforms")
-        for function in (*transforms.values(), *(() if adapter is None else (adapter,))):
-            if not callable(function):
-                raise ArgumentTypeError(
-                    f"column_transforms and adapter take callables, not {function!r}."
-                )
-        pad_values = checks.column_mapping(pad_values, self.columns, "pad_values")
-        checks.one_of(output, "output", ("lists", "tensors"))
-        sees_frames = adapter is not None or transforms.keys() & selection.decodes
-        if augment and augment.layout == "CTHW" and output == "lists" and sees_frames:
-            raise ArgumentError(
-                "With layout='CTHW', column_transforms and adapter need output='tensors': "
-                "a list of frames has time first."
-            )
-        checks.one_of(gaps, "gaps", ("error", "split"))
-        blob_parallelism = checks.integer(blob_parallelism, "blob_parallelism")
-
-        reader = RowReader(selection, gaps, on_error, cache, decoder_memory, max_open_files)
-        if delta_timestamps is not None and fps is not None:
-            check_spacing(reader, shape, fps, tolerance_s)
-        is_raw = {name: each.mode == "raw" for name, each in reader.decodes.items()}
-        self.snapshot_id, tasks = reader.index.snapshot_id, None
-        if task:
-            tasks = Labels(
-                TASK_COLUMN, Companions(scan.table, reader.index.snapshot).labels("task")
-            )
-        format = SampleFormat(
+        format = sample_format(
+            selection,
+            self.columns,
             output=output,
-            keys=True,
             frame_metadata=frame_metadata,
             augment=augment,
+            audio=audio,
             pad_values=pad_values,
-            functions=Functions(transforms, adapter, is_raw),
+            column_transforms=column_transforms,
+            adapter=adapter,
             blob_parallelism=blob_parallelism,
-            tasks=tasks,
         )
-        super().__init__(
-            Parts([SampleSource(reader, _windows(reader.index, shape, anchors), format)])
-        )
+        marks = ["is_pad"] if self.window_size else [f"{name}_is_pad" for name in self.columns]
+        check_names(selection, format, on_error == "mask", [*marks, "task"] if task else marks)
+        checks.one_of(gaps, "gaps", ("error", "split"))
+
+        reader = RowReader(selection, gaps, on_error, cache, decoder_memory, max_open_files)
+        self.snapshot_id = reader.index.snapshot_id
+        if delta_timestamps is not None and fps is not None:
+            check_spacing(reader, shape, fps, tolerance_s)
+        if task:
+            format = replace(format, tasks=task_texts(reader.index))
+        samples = _windows(reader.index, shape, anchors)
+        if heard:
+            samples = WithSound(samples, reader.index, heard, clock_for(reader, heard))
+        super().__init__(Parts([SampleSource(reader, samples, format)]))
 
     @classmethod
     def from_query(cls, query: Source, **arguments: Any) -> Self:
@@ -198,26 +176,6 @@ class ContiguousWindowDataset(SampleDataset):
 
     def _repr_html_(self) -> str:
         return notebook.summary(self._parts.sources[0])
-
-    def _check_added_names(
-        self,
-        decoded: Iterable[str],
-        metadata: bool,
-        masking: bool,
-        augment: Augment | None,
-        task: bool,
-    ) -> None:
-        suffixes = ["_frame_index", "_pts_seconds"] * bool(metadata) + ["_is_bad"] * masking
-        added = {name + suffix for name in decoded for suffix in suffixes}
-        added |= {"is_pad"} if self.window_size else {f"{name}_is_pad" for name in self.columns}
-        added |= set(reported_fields(augment)) if augment else set()
-        added |= {"task"} if task else set()
-        taken: Sequence[str] = [*self.columns, self.group_key, self.order_key]
-        if clashes := sorted(added.intersection(taken)):
-            raise ArgumentError(
-                f"The columns {clashes} conflict with fields that each sample gains. "
-                "Leave them out of columns=."
-            )
 
 
 def _windows(index: FrameIndex, shape: WindowShape, anchors: Any) -> Samples:

@@ -43,6 +43,7 @@ class Augmentation(NamedTuple):
 
     settings: Augment
     draws: NDArray[np.float64]
+    spots: NDArray[np.float64] | None = None  # Place the crops along the longer side, 0 to 1.
 
     @property
     def crop(self) -> tuple[int, int] | None:
@@ -71,6 +72,8 @@ class Augmentation(NamedTuple):
 
     def box(self, sample: int, size: tuple[int, ...]) -> Box:
         """Return the sample's part of a picture of (height, width)."""
+        if self.spots is not None:
+            return self._placed(self.spots.item(sample), *size)
         draws = self.draws[sample].tolist()
         down, across = draws[TOP], draws[LEFT]
         height, width = self.crop or size
@@ -82,6 +85,15 @@ class Augmentation(NamedTuple):
         return Box(
             int(down * (size[0] - height + 1)), int(across * (size[1] - width + 1)), height, width
         )
+
+    def _placed(self, spot: float, height: int, width: int) -> Box:
+        """With `scale`, the box is the largest that has the crop's shape."""
+        size = self.crop or (height, width)
+        if self.settings.scale:
+            factor = min(height / size[0], width / size[1])
+            size = max(round(size[0] * factor), 1), max(round(size[1] * factor), 1)
+        down, across = (spot, 0.5) if height > width else (0.5, spot)
+        return Box(int(down * (height - size[0])), int(across * (width - size[1])), *size)
 
     def write(self, sample: int, picture: Picture, out: Any, is_raw: bool, is_pad: bool) -> None:
         """Write the sample's view of `picture` into a `[C, H, W]` array or tensor."""

@@ -59,7 +59,8 @@ class HeldFrames:
         wanted = set(missing)
         frames = sorted(wanted.union(self._frames[self._done : stop]))
         self._done = max(self._done, stop)
-        further = request._replace(frames=frames, follows=follows, overlap=0, source=self._ahead)
+        source = self._ahead or request.source
+        further = request._replace(frames=frames, follows=follows, overlap=0, source=source)
         for frame, picture in self._inner.pictures(further):
             # What does not fit, or has failed, is decoded again when it is wanted.
             if uses[bisect_left(self._frames, frame)] > 0 and not isinstance(picture, DecodeError):

@@ -23,6 +23,7 @@ IMAGES = CodecSetup("images", b"", 0, 0)
 FORMATS = "PNG", "JPEG", "WEBP", "TIFF"
 
 _DEPTH_MODES = "F", "I;16", "I;16B", "I;16L"  # The TIFFs that LeRobot writes.
+_ORIENTATION = 0x112  # EXIF's tag. From 5 on, its values swap the sides.
 _PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # By colour type.
 
 
@@ -61,6 +62,16 @@ class EncodedImage:
         ) as error:
             raise DecodeError(f"the image is damaged ({error})") from error
         return fitted(nearest(tuple(planes), *options.scaled_size(*planes.shape[1:])), options)
+
+
+def size_of(data: Data) -> tuple[int, int]:
+    """Return an image's height and width, once it is turned upright, without decoding it."""
+    try:
+        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+            is_turned = "exif" in image.info and image.getexif().get(_ORIENTATION, 1) > 4
+            return (image.width, image.height) if is_turned else (image.height, image.width)
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise DecodeError(f"the image is damaged ({error})") from error
 
 
 class ImageDecoder:

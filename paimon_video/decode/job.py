@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from paimon_video.arrays import Int64s
+from paimon_video.decode.sound import Wave
 from paimon_video.decode.target import PictureType, Target
-from paimon_video.options import Decode, DepthScale
+from paimon_video.options import Audio, Decode, DepthScale
 from paimon_video.storage.encoded import Encoded, VideoCells
 
 NO_STRETCH = -1
@@ -21,6 +22,14 @@ class Column(NamedTuple):
     depth: DepthScale | None
     holds_images: bool
     cells: VideoCells | None  # Only the disk cache needs to know all that the rows show.
+
+
+class Sound(NamedTuple):
+    """Sound from the video that fills a slot."""
+
+    delay: float  # Seconds from when that slot's frame appears.
+    samples: int
+    audio: Audio
 
 
 class Job(NamedTuple):
@@ -40,6 +49,7 @@ class Job(NamedTuple):
     # For each stretch that begins here, all that it will want: video id, stretch, frame, uses.
     upcoming: Int64s | None = None
     wants_seconds: bool = False
+    sounds: Mapping[int, Sound] = {}  # By slot.
 
     def by_video(self) -> list["Job"]:
         """Return the same work as a job for each video, which holds nothing for later."""
@@ -64,12 +74,14 @@ class Result:
     written: dict[PictureType, list[int]] = field(default_factory=dict)  # By type as decoded.
     failures: list[Failure] = field(default_factory=list)
     seconds: dict[int, float] = field(default_factory=dict)  # Each slot's time in its video.
+    sounds: dict[int, Wave | None] = field(default_factory=dict)  # None if its video has none.
 
     def add(self, other: "Result") -> None:
         for kind, slots in other.written.items():
             self.written.setdefault(kind, []).extend(slots)
         self.failures += other.failures
         self.seconds |= other.seconds
+        self.sounds |= other.sounds
 
 
 def by_column(results: Iterable[Result]) -> dict[ColumnId, Result]:

@@ -13,6 +13,7 @@ from paimon_video.decode.images import image_table
 from paimon_video.errors import DecodeError
 from paimon_video.media.index import Build, build_table
 from paimon_video.media.packets import PacketTable
+from paimon_video.media.sound_track import Listed, list_sound
 from paimon_video.media.source import ByteSource
 from paimon_video.runtime.threads import waiting
 from paimon_video.storage.encoded import ByteRange, Encoded, ImageRun, SpilledVideo
@@ -30,6 +31,7 @@ class Video:
     table: PacketTable
     # One byte a frame: whether PyAV has found it undamaged. Only other backends fill it.
     checked: bytearray = field(default_factory=bytearray)
+    sound: Listed | None = None  # Once it has been asked for.
 
 
 class Videos:
@@ -72,6 +74,14 @@ class Videos:
                 raise DecodeError(video)
             return video
 
+    def sound_of(self, where: Encoded) -> Listed:
+        video = self.open(where)
+        if video.sound is None:
+            video.sound = Listed(False) if isinstance(where, ImageRun) else list_sound(video.source)
+            with self._lock:
+                self._known[where] = video  # It has grown.
+        return video.sound
+
     def _load(self, where: Encoded) -> Video | str:
         try:
             video: Video | str
@@ -105,4 +115,7 @@ class Videos:
 
 
 def _size(most: int, video: Video | str) -> int:
-    return _REFUSAL_BYTES if isinstance(video, str) else min(video.table.nbytes, most)
+    if isinstance(video, str):
+        return _REFUSAL_BYTES
+    track = video.sound and video.sound.track
+    return min(video.table.nbytes + (track.nbytes if track else 0), most)

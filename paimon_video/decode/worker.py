@@ -1,5 +1,6 @@
 """Runs jobs. The same code serves inline, in threads and in a helper process."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -14,15 +15,18 @@ from paimon_video.decode.cache.store import FrameCache
 from paimon_video.decode.counts import Counts
 from paimon_video.decode.frames import Frames, Request
 from paimon_video.decode.held import HeldFrames
-from paimon_video.decode.job import NO_STRETCH, Column, ColumnId, Failure, Job, Result
+from paimon_video.decode.job import NO_STRETCH, Column, ColumnId, Failure, Job, Result, Sound
 from paimon_video.decode.planes import millimetres
 from paimon_video.decode.pool import DecoderPool
+from paimon_video.decode.sound import Wave, read_sound
 from paimon_video.decode.target import Writer
 from paimon_video.decode.video_decoder import VideoDecoder, runs
 from paimon_video.decode.videos import TABLE_BYTES, Videos
 from paimon_video.decode.yuv import as_planes
 from paimon_video.errors import DecodeError
+from paimon_video.media.source import Remembering
 from paimon_video.runtime.pool import Task
+from paimon_video.storage.encoded import Encoded
 from paimon_video.storage.files import Access, Files
 
 _MOST_FILES = 256
@@ -173,7 +177,17 @@ class Worker:
             job.videos[video], frames, column.options, follows, job.overlap, uses, video_id=video
         )
         left, written = set(frames), []
+        heard = (
+            {slot: n for n in frames for slot in slots[n] if slot in job.sounds}
+            if job.sounds
+            else {}
+        )
+        fetched = None
         try:
+            with contextlib.suppress(DecodeError):  # It is reported with the pictures.
+                if heard:
+                    fetched = Remembering(self._videos(job).open(request.video).source)
+                    request = request._replace(source=fetched.source)
             for frame, picture in (held or self._frames[job.column]).pictures(request):
                 if column.depth is not None and not isinstance(picture, DecodeError):
                     picture = millimetres(as_planes(picture), column.depth, column.holds_images)
@@ -189,6 +203,8 @@ class Worker:
                 times = self._videos(job).open(request.video).table.seconds(np.array(written))
                 for frame, time in zip(written, times.tolist(), strict=True):
                     result.seconds.update(dict.fromkeys(slots[frame], time))
+            if fetched is not None:
+                self._hear(job, request.video, heard, fetched, result)
         except CancelledError:
             raise
         except Exception as error:
@@ -198,6 +214,25 @@ class Worker:
         if held is not None and held.uses_left <= 0:
             holdings.pop((job.column, video, stretch)).close()
         return result
+
+    def _hear(
+        self, job: Job, video: Encoded, frames: dict[int, int], fetched: Remembering, result: Result
+    ) -> None:
+        """Add the sound of each slot in `frames`. The crops of one clip share theirs."""
+        videos, found = self._videos(job), dict[tuple[int, Sound], Wave | None]()
+        table = videos.open(video).table
+        for slot, frame in frames.items():
+            sound = job.sounds[slot]
+            if not 0 <= frame < len(table):
+                continue
+            try:
+                if (frame, sound) not in found:
+                    start = table.seconds([frame]).item() + sound.delay
+                    listed = videos.sound_of(video)
+                    found[frame, sound] = read_sound(listed, fetched, start, *sound[1:])
+                result.sounds[slot] = found[frame, sound]
+            except DecodeError as error:
+                result.failures.append(Failure([slot], error))
 
 
 def _on_gpu(device: str, run: Callable[..., Result], *arguments: Any) -> Result:

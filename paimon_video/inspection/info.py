@@ -121,9 +121,7 @@ def _camera(reader: RowReader, column: str) -> dict[str, Any]:
 
 
 def _kind(table: PacketTable) -> tuple[str, int, int]:
-    setup, step = table.packets.setup, -1 if table.packets.orientation.transpose else 1
-    height, width = (setup.height, setup.width)[::step]
-    return setup.codec, height, width
+    return table.packets.setup.codec, *table.upright_size
 
 
 def _advice(cameras: list[dict[str, Any]], frames: int) -> list[str]:

@@ -66,6 +66,7 @@ def export_lerobot(
     is_everything = _check_whole(index, base)
     fps = base.info["fps"] if base else fps or infer_fps(reader)
     warn_of_new_times(index, fps)
+    reader.warn_of_lost_sound("The export")
     known = base.info["features"] if base else {}
     features = {
         name: known.get(name) or infer_feature(reader, name, fps)

@@ -5,6 +5,7 @@ import logging
 
 import numpy as np
 
+from paimon_video.arrays import Seconds
 from paimon_video.errors import DataError, DecodeError
 from paimon_video.lerobot.features import Feature
 from paimon_video.loading.read import read_rows
@@ -14,7 +15,7 @@ from paimon_video.rates import whole_if_close
 from paimon_video.runtime.parallel import in_threads
 from paimon_video.storage.encoded import NULL
 from paimon_video.table.index import FrameIndex
-from paimon_video.table.times import Seconds, clock_of, episode_rates
+from paimon_video.table.times import clock_of, episode_rates
 from paimon_video.table.values import is_numeric
 
 _FIRST = np.zeros(1, np.int64)

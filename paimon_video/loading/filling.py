@@ -8,6 +8,7 @@ import torch
 
 from paimon_video.arrays import Int64s
 from paimon_video.errors import DataError
+from paimon_video.loading.sounds import AUDIO
 from paimon_video.loading.source import Parts
 from paimon_video.loading.weights import DATASET
 
@@ -71,7 +72,7 @@ class Layout:
                     parts, name, {first: _kind(example), part: _kind(values)}, "Rename one."
                 )
         columns = {part: parts.own_column(part, name) for part in owners}
-        is_column = any(own in parts.sources[part].samples.offsets for part, own in columns.items())
+        is_column = any(own in parts.sources[part].columns for part, own in columns.items())
         if not isinstance(example, torch.Tensor):
             lengths = [
                 len(values[0])
@@ -158,9 +159,13 @@ def _lists(
 def _numbers(
     parts: Parts, name: str, field: _Field, given: list[Given], count: int
 ) -> tuple[Any, Any]:
-    assert field.like is not None
+    like = field.like
+    assert like is not None
+    if name == AUDIO and not field.is_column:  # Its length may differ from sample to sample.
+        longest = max((own.shape[-1] for _, _, own in given), default=0)
+        field = field._replace(shape=(*field.shape[:-1], max(field.shape[-1], longest)))
     # What is filled in is padding too, so a loss that is masked by `is_pad` alone stays right.
-    values = field.like.new_full((count, *field.shape), name.endswith(_PAD))
+    values = like.new_full((count, *field.shape), name.endswith((_PAD, ABSENT)))
     is_absent = torch.ones(values.shape, dtype=torch.bool)
     for part, rows, own in given:
         shape = own.shape[1:]

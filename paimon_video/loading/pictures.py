@@ -14,7 +14,10 @@ from paimon_video.decode.target import PictureType, Shape, Target, Writer
 from paimon_video.errors import ArgumentError, DataError, DecodeError, StorageError
 from paimon_video.loading.reader import RowReader
 from paimon_video.loading.routing import Route
+from paimon_video.loading.sounds import Sounds
 from paimon_video.loading.values import Padding
+from paimon_video.options import Audio
+from paimon_video.sampling.samples import ColumnRows, Heard
 from paimon_video.storage.encoded import NULL
 
 Types = list[PictureType | None]  # For each sample of a batch; None if it has no picture.
@@ -31,15 +34,16 @@ class Pictures:
         self,
         reader: RowReader,
         column: ColumnId,
-        positions: Int64s,
+        rows: ColumnRows,
         padding: Padding | None,
         target: Target,
         as_lists: bool,
     ) -> None:
-        self._reader, self._id, self._positions = reader, column, positions
+        self._reader, self._id, self._positions = reader, column, rows.positions
         self._column = column[1]
         self._padding, self._target, self._as_lists = padding, target, as_lists
-        self._videos, self._frames = reader.index.locate(self._column, positions)
+        self._videos, self._frames = reader.index.locate(self._column, rows.positions)
+        self._frames += rows.frames
         self._nulls = self._videos == NULL
         self._read = ~self._nulls
         if padding is not None:
@@ -48,8 +52,16 @@ class Pictures:
         self.frame_count = int(np.count_nonzero(self._read))
         self.is_bad = self._nulls.copy()
         self._result = Result(column)
+        self._sounds: Sounds | None = None
         self._kinds: list[PictureType] = []
         self._kind_of: Int64s | None = None  # For each slot, unless all are of the first kind.
+
+    def hear(self, heard: Heard, audio: Audio) -> None:
+        """Have the jobs bring the samples' sound too."""
+        self._sounds = Sounds(heard, audio, self._read)
+
+    def sound_fields(self, samples: slice, is_stacked: bool) -> dict[str, Any]:
+        return self._sounds.fields(samples, self._result, is_stacked) if self._sounds else {}
 
     def jobs(self, route: Route, workers: int, wants_seconds: bool) -> Iterator[tuple[int, Job]]:
         """Yield the job of each worker that has one."""
@@ -67,7 +79,8 @@ class Pictures:
             if len(wanted) or (upcoming is not None and len(upcoming)):
                 videos = {video: sources[video] for video in set(wanted[:, 0].tolist())}
                 after = route.follows, route.overlap, route.ending, upcoming
-                yield worker, Job(self._id, videos, wanted, self._target, *after, wants_seconds)
+                job = Job(self._id, videos, wanted, self._target, *after, wants_seconds)
+                yield worker, job._replace(sounds=self._sounds.by_slot) if self._sounds else job
 
     def settle(self, result: Result) -> None:
         self._result, self._kinds = result, list(result.written)

@@ -16,6 +16,7 @@ from paimon_video.decode import cuda
 from paimon_video.decode.backend import backend_of
 from paimon_video.decode.cache.store import FrameCache
 from paimon_video.decode.frames import Request
+from paimon_video.decode.images import size_of
 from paimon_video.decode.job import Column, ColumnId
 from paimon_video.decode.target import PictureType, type_of
 from paimon_video.decode.video_decoder import damage_in
@@ -24,8 +25,9 @@ from paimon_video.decode.worker import Sources, SourceSetup, Worker, open_source
 from paimon_video.errors import ArgumentError, ArgumentTypeError, DecodeError, PaimonVideoError
 from paimon_video.media.fetch import read_packets
 from paimon_video.options import Decode
+from paimon_video.rates import USUAL_FPS
 from paimon_video.runtime.local import ProcessLocal
-from paimon_video.runtime.parallel import in_threads
+from paimon_video.runtime.parallel import in_threads, in_threads_if_slow
 from paimon_video.storage.encoded import NULL, Encoded
 from paimon_video.storage.files import Access, Files
 from paimon_video.storage.paths import is_local
@@ -38,7 +40,6 @@ from paimon_video.table.snapshot import PinnedScan
 DECODER_MEMORY = 256 << 20
 MAX_OPEN_FILES = 32
 
-USUAL_FPS = 30  # For images, and videos of one frame.
 
 logger = logging.getLogger("paimon_video")
 
@@ -73,7 +74,7 @@ def _columns(
             options,
             depths.get(name),
             name in index.images,
-            index.cells[name] if has_cache else None,
+            index.shown(name) if has_cache else None,
         )
         for name, options in decodes.items()
     }
@@ -203,6 +204,26 @@ class RowReader:
             yield from map(
                 bytes, read_packets(images.source, images.table.packets, number, number + 1)
             )
+
+    def image_size(self, column: str, run: int) -> tuple[int, int]:
+        """Return the height and the width of the first image of a run, from its header."""
+        images = self.open_video(column, run)
+        (data,) = read_packets(images.source, images.table.packets, 0, 1)
+        return size_of(data)
+
+    def warn_of_lost_sound(self, what: str) -> None:
+        """For a copy that has only the pictures."""
+
+        def has_sound(video: Encoded) -> bool:
+            with contextlib.suppress(DecodeError):  # It is reported with its row.
+                return self.videos().sound_of(video).has_sound
+            return False
+
+        for name in (name for name in self.decodes if name not in self.index.images):
+            if count := sum(in_threads_if_slow(has_sound, self.index.cells[name].videos)):
+                logger.warning(
+                    "%s leaves out the sound that %d videos of %r have.", what, count, name
+                )
 
     def frame_rate(self, column: str, positions: Int64s) -> float:
         """Return the rate of the first video that these rows show."""

@@ -142,6 +142,7 @@ class InLanes(Router):
         self._owners: dict[int, int] = {}  # Of the open runs.
         self._runs: Counter[tuple[int, int]] = Counter()  # How many are open, by source and owner.
         self._ended: list[tuple[int, int]] = []
+        self._last_owner = -1
 
     def routes(self, picked: Picked, speeds: Sequence[float]) -> Mapping[str, Route]:
         part, workers = picked.part, len(speeds)
@@ -183,7 +184,9 @@ class InLanes(Router):
         for (_, owner), count in self._runs.items():
             loads[owner] += count
         for run in runs.tolist():
-            self._owners[run] = owner = loads.index(min(loads))
+            # Of those with the fewest, the next in turn: runs may be too short to overlap.
+            in_turn = [(self._last_owner + step) % workers for step in range(1, workers + 1)]
+            self._owners[run] = self._last_owner = owner = min(in_turn, key=loads.__getitem__)
             self._runs[part, owner] += 1
             loads[owner] += 1
         keys = self._keys_at(concatenated_ranges(starts, runs))
@@ -209,14 +212,41 @@ class InLanes(Router):
             own = slice(start, start + step)
             rows = samples.rows(keys.part(own))
             for name in self._spans[part]:
-                positions, is_pad = rows.columns[name]
+                positions, is_pad, further = rows.columns[name]
                 videos, frames = reader.index.locate(name, positions)
+                frames += further
                 is_read = videos != NULL
                 if name in format.pad_values:
                     is_read &= ~is_pad
                 stretches = self._stretches(part, name, runs[own], owners[own], workers)
                 uses = videos, stretches, frames, np.ones_like(frames)
                 yield name, _summed(np.stack(uses, axis=-1)[is_read])
+
+
+class InViews(InLanes):
+    """For clips with no shuffle. Views of one span share frames, even across batches.
+
+    Args:
+        counts: the draws of each sequence, which lie in the line in their order.
+        lengths: for each source, the most draws in a run.
+    """
+
+    def __init__(
+        self,
+        parts: Parts,
+        keys_at: Callable[[Int64s], Keys],
+        counts: Int64s,
+        lengths: Sequence[int],
+    ) -> None:
+        super().__init__(parts, [{} for _ in parts.sources], keys_at)
+        self._edges, self._lengths = np.r_[0, np.cumsum(counts)], lengths
+
+    def routes(self, picked: Picked, speeds: Sequence[float]) -> Mapping[str, Route]:
+        sequences = self._edges.searchsorted(picked.places, "right") - 1
+        firsts, length = self._edges[sequences], self._lengths[picked.part]
+        ends = firsts + ((picked.places - firsts) // length + 1) * length
+        ends = np.minimum(np.minimum(ends, self._edges[sequences + 1]), picked.ends)
+        return super().routes(picked._replace(ends=ends), speeds)
 
 
 def _summed(uses: Int64s) -> Int64s:

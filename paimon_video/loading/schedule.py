@@ -17,7 +17,7 @@ from paimon_video.errors import ArgumentError
 from paimon_video.loading import budget, state
 from paimon_video.loading.drawing import DRAWS_A_SWEEP, Drawing, Draws
 from paimon_video.loading.epochs import Epochs, Progress
-from paimon_video.loading.routing import InLanes, InOrder, Router, Scattered
+from paimon_video.loading.routing import InLanes, InOrder, InViews, Router, Scattered
 from paimon_video.loading.source import Parts
 from paimon_video.loading.state import Position
 from paimon_video.runtime.pool import thread_count
@@ -37,6 +37,7 @@ from paimon_video.sampling.order import RankOrder, Shuffle, Stage, batches_per_r
 _WASTE_IN_ORDER = 1 / 16  # The share of decoding that may go on cuts, so that all cores work.
 _POOR_MIXING = 0.6  # Of the episodes in a batch of a uniform shuffle.
 _BATCHES_LOOKED_AT = 64
+_LEAST_VIEWS, _LONGEST_RUN = 8, 4096  # Samples that one worker reads in a row.
 
 logger = logging.getLogger("paimon_video")
 
@@ -176,20 +177,32 @@ class Schedule:
             return InLanes(parts, gaps, current.keys_at)
         if self.shuffle:
             return Scattered(parts)
-        threads, lengths = thread_count(cores, parts.is_remote), []
-        for part, (_, samples, _) in enumerate(parts.sources):
-            if threads == 1:
-                lengths.append(len(samples))
-                continue
-            cheap = math.ceil(cut_cost(self._costs[part], samples.stride) / _WASTE_IN_ORDER)
-            lengths.append(max(cheap, max(self.batch_sizes) // threads))
-        return InOrder(parts, lengths)
+        threads = thread_count(cores, parts.is_remote)
+        lengths = [self._stretch_length(part, threads) for part in range(len(parts.sources))]
+        if not any(source.samples.together for source in parts.sources):
+            return InOrder(parts, lengths)
+        counts = np.concatenate([group.counts for group in current.draws.groups])
+        return InViews(parts, current.keys_at, counts, [min(n, _LONGEST_RUN) for n in lengths])
+
+    def _stretch_length(self, part: int, threads: int) -> int:
+        """Return how many samples in order one worker reads on through."""
+        samples = self.parts.sources[part].samples
+        if samples.together:
+            return samples.together * -(-_LEAST_VIEWS // samples.together)
+        if threads == 1:
+            return len(samples)
+        cheap = math.ceil(cut_cost(self._costs[part], samples.stride) / _WASTE_IN_ORDER)
+        return max(cheap, max(self.batch_sizes) // threads)
 
     @functools.cached_property
     def _costs(self) -> list[dict[str, ColumnCost]]:
         found, batch = [], max(self.batch_sizes)
         for part, source in enumerate(self.parts.sources):
-            costs = budget.column_costs(source) if self.drawing.shares[part] else {}
+            # One clip of each video shares no frame with another, so there is nothing to plan.
+            is_alone = source.samples.together and source.samples.counts.max() == 1
+            costs = (
+                budget.column_costs(source) if self.drawing.shares[part] and not is_alone else {}
+            )
             if self.shuffle == "local":
                 room = budget.for_lanes(budget.sample_bytes(source, costs) * batch, self.memory)
                 costs = with_gaps(costs, source.samples.stride, batch, room)

@@ -7,10 +7,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from paimon_video.arrays import Int64s
+from paimon_video.errors import DataError
 from paimon_video.loading.functions import Functions
 from paimon_video.loading.reader import RowReader
-from paimon_video.options import Augment
+from paimon_video.options import Audio, Augment
 from paimon_video.sampling.samples import Samples
+from paimon_video.table.index import FrameIndex
+from paimon_video.table.segments import Segments
 
 BLOB_PARALLELISM = 64
 
@@ -20,6 +23,14 @@ class Labels(NamedTuple):
 
     column: str
     texts: Mapping[int, str]
+
+    def at(self, index: FrameIndex, positions: Int64s) -> list[str]:
+        numbers = index.take(self.column, positions).to_pylist()
+        for place, number in enumerate(numbers):
+            if number not in self.texts:
+                where = index.describe(self.column, positions.item(place))
+                raise DataError(f"There is no task {number}, which {where} names.")
+        return [self.texts[number] for number in numbers]
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,9 @@ class SampleFormat:
     functions: Functions = field(default_factory=Functions)
     blob_parallelism: int = BLOB_PARALLELISM
     tasks: Labels | None = None
+    values_have_time: bool = True  # If not, a column that is not decoded has one value.
+    segments: Segments | None = None
+    audio: Audio | None = None
 
 
 class SampleSource(NamedTuple):
@@ -42,6 +56,11 @@ class SampleSource(NamedTuple):
     reader: RowReader
     samples: Samples
     format: SampleFormat
+
+    @property
+    def columns(self) -> list[str]:
+        segments = self.format.segments
+        return [*self.samples.offsets, *(segments.columns if segments else ())]
 
 
 class Parts:

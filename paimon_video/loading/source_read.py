@@ -9,12 +9,12 @@ import torch
 from paimon_video.decode.augment import COLOR_FIELDS, Augmentation, draw_count
 from paimon_video.decode.job import ColumnId, Job, Result
 from paimon_video.decode.target import Shape, Target, Unit
-from paimon_video.errors import DataError
 from paimon_video.loading.collate import collate
 from paimon_video.loading.pictures import Pictures, Types
 from paimon_video.loading.routing import Route
-from paimon_video.loading.source import Labels, SampleSource
+from paimon_video.loading.source import SampleSource
 from paimon_video.loading.values import Output, Padding, ValueColumn
+from paimon_video.sampling.clips import SEGMENT
 from paimon_video.sampling.draws import Keys
 from paimon_video.table.values import is_numeric, to_numpy
 
@@ -42,10 +42,11 @@ class SourceRead:
         self._augmentation: Augmentation | None = None
         if format.augment is not None:
             draws = keys.uniform(draw_count(format.augment))
-            self._augmentation = Augmentation(format.augment, draws)
+            self._augmentation = Augmentation(format.augment, draws, rows.spots)
         self._pictures: dict[str, Pictures] = {}
         self._values: dict[str, ValueColumn] = {}
-        for name, (positions, is_pad) in rows.columns.items():
+        for name, own in rows.columns.items():
+            positions, is_pad, _ = own
             output = self._output(name)
             padding = (
                 Padding(is_pad, format.pad_values[name]) if name in format.pad_values else None
@@ -57,14 +58,19 @@ class SourceRead:
                 augmentation=self._augmentation, is_raw=reader.decodes[name].mode == "raw"
             )
             self._pictures[name] = Pictures(
-                reader, (part, name), positions, padding, target, as_lists=output == "lists"
+                reader, (part, name), own, padding, target, as_lists=output == "lists"
             )
-        self._leading = self._key_fields()
+        if rows.heard is not None and format.audio is not None:
+            self._pictures[rows.heard.column].hear(rows.heard, format.audio)
+        for name in format.segments.columns if format.segments else ():
+            assert format.segments is not None
+            places = rows.fields[SEGMENT][:, None]
+            self._values[name] = ValueColumn(
+                format.segments, name, places, self._output(name), None
+            )
+        self._leading = self._key_fields() | dict(rows.fields)
         if rows.is_pad is not None:
             self._leading["is_pad"] = rows.is_pad
-        self._tasks = []
-        if format.tasks is not None:
-            self._tasks = reader.index.take(format.tasks.column, rows.anchors).to_pylist()
         self.frame_count = sum(pictures.frame_count for pictures in self._pictures.values())
         self.picture_bytes = 0  # Of the samples that were taken last.
 
@@ -87,7 +93,7 @@ class SourceRead:
         groups = index.sequences.groups(anchors)
         return {
             index.group_key: to_numpy(groups) if is_numeric(groups.type) else groups.to_pylist(),
-            index.order_key: index.sequences.orders(anchors),
+            index.order_key: index.sequences.orders(anchors) + self._rows.anchor_frames,
         }
 
     def jobs(self, routes: Mapping[str, Route], workers: int) -> Iterator[tuple[int, Job]]:
@@ -127,7 +133,7 @@ class SourceRead:
             if self._rows.marks_each:
                 fields[f"{name}_is_pad"] = rows.is_pad[samples].copy()
             if name in self._values:
-                fields[name] = self._values[name].read(samples, format.blob_parallelism)
+                fields[name] = self._value(name, samples)
                 continue
             pictures = self._pictures[name]
             fields[name] = pictures.tensors(samples, types[name], sizes)
@@ -137,12 +143,22 @@ class SourceRead:
                 fields[f"{name}_pts_seconds"] = pictures.seconds(samples)
             if self._reader.masking:
                 fields[f"{name}_is_bad"] = pictures.is_bad[samples].copy()
+            is_stacked = self._is_stacked and format.functions.adapter is None
+            fields |= pictures.sound_fields(samples, is_stacked)
+        for name in format.segments.columns if format.segments else ():
+            fields[name] = self._value(name, samples)
         if format.tasks is not None:
-            fields["task"] = self._task_texts(samples, format.tasks)
+            fields["task"] = format.tasks.at(self._reader.index, self._rows.anchors[samples])
         if self._augmentation is not None:
             fields |= _reported_draws(self._augmentation, samples, sizes)
         self.picture_bytes = _bytes_of([fields[name] for name in self._pictures])
         return fields
+
+    def _value(self, column: str, samples: slice) -> Any:
+        values = self._values[column].read(samples, self._format.blob_parallelism)
+        if self._format.values_have_time:
+            return values
+        return values[:, 0] if isinstance(values, torch.Tensor) else [own[0] for own in values]
 
     def _crop_sizes(self, samples: slice, types: dict[str, Types]) -> list[Shape | None] | None:
         """With a crop, return the (height, width) that all of a sample's columns must have."""
@@ -158,15 +174,6 @@ class SourceRead:
                     raise self._pictures[name].mismatch(what, samples.start + place)
                 sizes[place] = size
         return sizes
-
-    def _task_texts(self, samples: slice, tasks: Labels) -> list[str]:
-        numbers = self._tasks[samples]
-        if unknown := set(numbers) - tasks.texts.keys():
-            place = min(map(numbers.index, unknown))
-            position = self._rows.anchors.item(samples.start + place)
-            where = self._reader.index.describe(tasks.column, position)
-            raise DataError(f"There is no task {numbers[place]}, which {where} names.")
-        return [tasks.texts[number] for number in numbers]
 
 
 def _reported_draws(

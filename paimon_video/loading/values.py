@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from paimon_video.arrays import Bools, Int64s
 from paimon_video.errors import ArgumentError, DataError
 from paimon_video.table.index import FrameIndex
+from paimon_video.table.segments import Segments
 from paimon_video.table.values import is_numeric, to_numpy
 
 # How a column comes: as the dataset's `output` says, or as one [B, T, ...] tensor.
@@ -31,7 +32,7 @@ class ValueColumn:
 
     def __init__(
         self,
-        index: FrameIndex,
+        index: FrameIndex | Segments,
         name: str,
         positions: Int64s,
         output: Output,
@@ -73,7 +74,7 @@ class ValueColumn:
         return torch.from_numpy(array)
 
 
-def _numbers(index: FrameIndex, column: str, positions: Int64s) -> NDArray[Any]:
+def _numbers(index: FrameIndex | Segments, column: str, positions: Int64s) -> NDArray[Any]:
     flat = positions.ravel()
     values = index.take(column, flat)
     array = to_numpy(values)

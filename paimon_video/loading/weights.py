@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,9 @@ from paimon_video import checks
 from paimon_video.arrays import Int64s
 from paimon_video.errors import ArgumentError, ArgumentTypeError, DataError
 from paimon_video.loading.source import Parts
+from paimon_video.sampling.clips import Clips
 from paimon_video.table.index import FrameIndex
+from paimon_video.table.segments import Segments
 from paimon_video.table.values import is_numeric
 
 DATASET = "dataset"  # The field that names a sample's dataset in a mixture.
@@ -22,6 +24,7 @@ DATASET = "dataset"  # The field that names a sample's dataset in a mixture.
 _SAMPLES_AT_ONCE = 1 << 19
 
 Floats = NDArray[np.float64]
+_Column = tuple[FrameIndex | Segments, str]
 
 
 class Weights:
@@ -66,24 +69,26 @@ class Weights:
             found[places] = factors * self._base(part, own)
         return found
 
-    def _column(self, part: int, name: Any, argument: str) -> tuple[FrameIndex, str]:
-        index = self._parts.readers[part].index
+    def _column(self, part: int, name: Any, argument: str) -> _Column:
+        index, segments = self._parts.readers[part].index, self._parts.sources[part].format.segments
         name, query = self._parts.own_column(part, name), index.selection.query
-        checks.known_columns([name], query.columns, argument, f"the table {query.name}")
-        kind = query.schema.field(name).type
+        known = [*query.columns, *(segments.columns if segments else ())]
+        checks.known_columns([name], known, argument, f"the table {query.name}")
+        own = segments if segments and name in segments.columns else None
+        kind = (own or query).schema.field(name).type
         is_plain = not pa.types.is_nested(kind) and not pa.types.is_large_binary(kind)
         if not is_plain or (
             argument == "weights" and not (is_numeric(kind) or pa.types.is_decimal(kind))
         ):
             wanted = "one number" if argument == "weights" else "one plain value"
             raise ArgumentError(f"{argument} needs {wanted} in each row, and {name!r} is {kind}.")
-        return index.with_column(name), name
+        return own or index.with_column(name), name
 
-    def _at_anchors(
-        self, columns: list[tuple[FrameIndex, str]], part: int, own: Int64s
-    ) -> pa.Array:
-        index, name = columns[part]
-        return index.take(name, self._parts.sources[part].samples.anchors(own))
+    def _at_anchors(self, columns: list[_Column], part: int, own: Int64s) -> pa.Array:
+        (owner, name), samples = columns[part], self._parts.sources[part].samples
+        if isinstance(owner, Segments):
+            return owner.take(name, cast(Clips, samples).segments(own))
+        return owner.take(name, samples.anchors(own))
 
     def _base(self, part: int, own: Int64s) -> Floats:
         if self._weighed:

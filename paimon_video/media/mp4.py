@@ -37,86 +37,88 @@ class Header(NamedTuple):
     keys: Ints
 
 
-class _UnusualError(Exception):
+class UnusualError(Exception):
     pass
 
 
-def _require(condition: object) -> None:
+def require(condition: object) -> None:
     if not condition:
-        raise _UnusualError
+        raise UnusualError
 
 
 def read_header(source: ByteSource) -> Header | None:
     try:
-        return _read_movie(_moov(source), source.size)
+        return _read_movie(read_moov(source), source.size)
     except LimitError:
         raise
-    except (_UnusualError, KeyError, IndexError, ValueError, struct.error):
+    except (UnusualError, KeyError, IndexError, ValueError, struct.error):
         return None
 
 
 def has_several_descriptions(source: ByteSource) -> bool:
     """Whether the video track changes its codec's set-up on the way."""
     try:
-        media = _inside(_video_track(_moov(source))[b"mdia"])
-        return int.from_bytes(_inside(_inside(media[b"minf"])[b"stbl"])[b"stsd"][4:8]) > 1
-    except (_UnusualError, KeyError):
+        media = inside(track_of(read_moov(source))[b"mdia"])
+        return int.from_bytes(inside(inside(media[b"minf"])[b"stbl"])[b"stsd"][4:8]) > 1
+    except (UnusualError, KeyError):
         return False
 
 
-def _moov(source: ByteSource) -> memoryview:
+def read_moov(source: ByteSource) -> memoryview:
     moov = next((box for box in boxes.top_level(source) if box.kind == b"moov"), None)
     if moov is None or moov.end > source.size:
-        raise _UnusualError
+        raise UnusualError
     limits.check(moov.end - moov.body, limits.HEADER_BYTES, "bytes of header")
     return memoryview(source.read(moov.body, moov.end - moov.body))
 
 
-def _video_track(moov: memoryview) -> Boxes:
-    tracks = (_inside(body) for kind, body in boxes.children(moov) if kind == b"trak")
-    return next((t for t in tracks if bytes(_inside(t[b"mdia"])[b"hdlr"][8:12]) == b"vide"), {})
+def track_of(moov: memoryview, kind: bytes = b"vide") -> Boxes:
+    tracks = (inside(body) for kind, body in boxes.children(moov) if kind == b"trak")
+    return next((t for t in tracks if bytes(inside(t[b"mdia"])[b"hdlr"][8:12]) == kind), {})
 
 
-def _inside(body: memoryview) -> Boxes:
+def inside(body: memoryview) -> Boxes:
     return dict(boxes.children(body))
 
 
 def _read_movie(moov: memoryview, file_size: int) -> Header:
-    movie = _inside(moov)
-    track = _video_track(moov)
-    media = _inside(track[b"mdia"])
-    tables = _inside(_inside(media[b"minf"])[b"stbl"])
+    movie = inside(moov)
+    track = track_of(moov)
+    media = inside(track[b"mdia"])
+    tables = inside(inside(media[b"minf"])[b"stbl"])
 
-    sizes = _sizes(tables[b"stsz"], file_size)
-    _require(b"mvex" not in movie)  # Fragments hold more samples than the header lists.
+    sizes = sizes_of(tables[b"stsz"], file_size)
+    require(b"mvex" not in movie)  # Fragments hold more samples than the header lists.
     pts = _composition_times(tables, len(sizes))
-    timescale = _timescale(media[b"mdhd"])
+    timescale = timescale_of(media[b"mdhd"])
     if b"edts" in track:
-        edits = _inside(track[b"edts"])[b"elst"]
-        pts = _edited(pts, edits, Fraction(timescale, _timescale(movie[b"mvhd"])))
-    keys = _rows(tables[b"stss"], ">u4", 1)[:, 0] - 1 if b"stss" in tables else np.arange(len(pts))
-    _require(len(keys) and keys[0] == 0 and keys[-1] < len(pts) and (np.diff(keys) > 0).all())
+        edits = inside(track[b"edts"])[b"elst"]
+        pts = _edited(pts, edits, Fraction(timescale, timescale_of(movie[b"mvhd"])))
+    keys = (
+        rows_of(tables[b"stss"], ">u4", 1)[:, 0] - 1 if b"stss" in tables else np.arange(len(pts))
+    )
+    require(len(keys) and keys[0] == 0 and keys[-1] < len(pts) and (np.diff(keys) > 0).all())
 
     matrix = _matrix(track[b"tkhd"], 40) @ _matrix(movie[b"mvhd"], 36)
     packets = Packets(
         setup=_setup(tables[b"stsd"], _reorder_depth(pts)),
         orientation=Orientation.of(matrix.ravel().tolist()),
         time_base=Fraction(1, timescale),
-        positions=compact(_positions(tables, sizes)),
+        positions=compact(positions_of(tables, sizes)),
         sizes=compact(sizes),
     )
     return Header(packets, pts, keys)
 
 
-def _rows(body: memoryview, dtype: str, width: int) -> NDArray[np.int64]:
+def rows_of(body: memoryview, dtype: str, width: int) -> NDArray[np.int64]:
     """Read a box that holds a count and then that many rows."""
     count = int.from_bytes(body[4:8])
     return np.frombuffer(body, dtype, count * width, 8).astype(np.int64).reshape(count, width)
 
 
-def _timescale(body: memoryview) -> int:
+def timescale_of(body: memoryview) -> int:
     timescale: int = struct.unpack_from(">i", body, 20 if body[0] else 12)[0]
-    _require(timescale > 0)
+    require(timescale > 0)
     return timescale
 
 
@@ -125,56 +127,69 @@ def _matrix(body: memoryview, offset: int) -> NDArray[np.float64]:
     return np.asarray(matrix / [2.0**16, 2.0**16, 2.0**30], np.float64)
 
 
-def _sizes(body: memoryview, file_size: int) -> NDArray[np.int64]:
+def sizes_of(body: memoryview, file_size: int) -> NDArray[np.int64]:
     common, count = struct.unpack_from(">II", body, 4)
     limits.check(count, limits.PACKETS, "packets in a video")
-    _require(count and common * count <= file_size)
-    sizes = np.full(count, common) if common else _rows(body[4:], ">u4", 1)[:, 0]
-    _require(sizes.min() > 0)
+    require(count and common * count <= file_size)
+    sizes = np.full(count, common) if common else rows_of(body[4:], ">u4", 1)[:, 0]
+    require(sizes.min() > 0)
     return sizes
 
 
-def _expand(runs: NDArray[np.int64], count: int) -> NDArray[np.int64]:
-    _require(len(runs) and runs[:, 0].min() >= 0 and runs[:, 0].sum() == count)
+def expand(runs: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+    require(len(runs) and runs[:, 0].min() >= 0 and runs[:, 0].sum() == count)
     return np.repeat(runs[:, 1], runs[:, 0])
 
 
 def _composition_times(tables: Boxes, count: int) -> NDArray[np.int64]:
-    durations = _expand(_rows(tables[b"stts"], ">i4", 2), count)
-    _require(durations.min() >= 0)
+    durations = expand(rows_of(tables[b"stts"], ">i4", 2), count)
+    require(durations.min() >= 0)
     times = np.cumsum(durations) - durations
     if b"ctts" in tables:
-        times += _expand(_rows(tables[b"ctts"], ">i4", 2), count)
+        times += expand(rows_of(tables[b"ctts"], ">i4", 2), count)
     return times
 
 
 def _edited(pts: NDArray[np.int64], body: memoryview, scale: Fraction) -> NDArray[np.int64]:
     """Apply an edit list that only shifts time: one that hides samples is unusual."""
-    entry = struct.Struct(">Qqi" if body[0] else ">Iii")
-    count = int.from_bytes(body[4:8])
-    _require(1 <= count <= 2)
-    *empty, (duration, start, rate) = (
-        entry.unpack_from(body, 8 + n * entry.size) for n in range(count)
-    )
-    _require(all(edit[1] == -1 for edit in empty) and rate == 1 << 16)
-    _require(start == pts.min() and int(pts.max()) < start + int(duration * scale))
-    delay = int(sum(edit[0] for edit in empty) * scale + Fraction(1, 2))
-    _require(delay < 2**62)
+    delay, start, length = edit_of(body, scale)
+    require(start == pts.min() and int(pts.max()) < start + length)
     shifted: NDArray[np.int64] = pts - start + delay
     return shifted
 
 
-def _positions(tables: Boxes, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
-    wide = b"co64" in tables
-    chunks = _rows(tables[b"co64" if wide else b"stco"], ">i8" if wide else ">u4", 1)[:, 0]
-    runs = _rows(tables[b"stsc"], ">u4", 3)
-    lengths = np.diff(runs[:, 0], append=len(chunks) + 1)
-    per_chunk = _expand(np.stack([lengths, runs[:, 1]], axis=1), len(chunks))
-    _require(per_chunk.min() > 0 and per_chunk.sum() == len(sizes) and chunks.min() >= 0)
+def edit_of(body: memoryview, scale: Fraction) -> tuple[int, int, int]:
+    """Return when a track's one edit begins, where in the media that is, and how long it lasts."""
+    entry = struct.Struct(">Qqi" if body[0] else ">Iii")
+    count = int.from_bytes(body[4:8])
+    require(1 <= count <= 2)
+    *empty, (duration, start, rate) = (
+        entry.unpack_from(body, 8 + n * entry.size) for n in range(count)
+    )
+    require(all(edit[1] == -1 for edit in empty) and rate == 1 << 16)
+    delay = int(sum(edit[0] for edit in empty) * scale + Fraction(1, 2))
+    require(delay < 2**62)
+    return delay, start, int(duration * scale)
+
+
+def positions_of(tables: Boxes, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    chunks, per_chunk = chunks_of(tables)
+    require(per_chunk.sum() == len(sizes))
     before = np.cumsum(sizes) - sizes
     firsts = np.cumsum(per_chunk) - per_chunk
     positions: NDArray[np.int64] = before + np.repeat(chunks - before[firsts], per_chunk)
     return positions
+
+
+def chunks_of(tables: Boxes) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return where each chunk lies, and how many samples it has."""
+    wide = b"co64" in tables
+    chunks = rows_of(tables[b"co64" if wide else b"stco"], ">i8" if wide else ">u4", 1)[:, 0]
+    runs = rows_of(tables[b"stsc"], ">u4", 3)
+    lengths = np.diff(runs[:, 0], append=len(chunks) + 1)
+    per_chunk = expand(np.stack([lengths, runs[:, 1]], axis=1), len(chunks))
+    require(per_chunk.min() > 0 and chunks.min() >= 0)
+    return chunks, per_chunk
 
 
 def _reorder_depth(pts: NDArray[np.int64]) -> int:
@@ -196,10 +211,10 @@ def _setup(stsd: memoryview, reorder_depth: int) -> CodecSetup:
     for kind, body in boxes.children(entry[78:]):
         if kind == b"colr" and bytes(body[:4]) in (b"nclx", b"nclc"):
             primaries, transfer, matrix = struct.unpack_from(">HHH", body, 4)
-            _require(matrix < 15)
+            require(matrix < 15)
             if bytes(body[:4]) == b"nclx":
                 color_range = 2 if body[10] & 0x80 else 1
-    extradata = _inside(entry[78:])[configuration] if configuration else memoryview(b"")
+    extradata = inside(entry[78:])[configuration] if configuration else memoryview(b"")
     return CodecSetup(
         codec=codec,
         extradata=bytes(_mpeg4_extradata(extradata) if codec == "mpeg4" else extradata),
@@ -214,16 +229,21 @@ def _setup(stsd: memoryview, reorder_depth: int) -> CodecSetup:
     )
 
 
+def configuration_in(esds: memoryview) -> memoryview:
+    """Return the decoder's configuration. Its first byte names the codec."""
+    stream = descriptor(esds[4:], 3)
+    require(stream[2] & 0xE0 == 0)  # No optional fields.
+    return descriptor(stream[3:], 4)
+
+
 def _mpeg4_extradata(esds: memoryview) -> memoryview:
-    stream = _descriptor(esds[4:], 3)
-    _require(stream[2] & 0xE0 == 0)  # No optional fields.
-    configuration = _descriptor(stream[3:], 4)
-    _require(configuration[0] == 0x20)  # The same sample entry also carries MPEG-2 and JPEG.
-    return _descriptor(configuration[13:], 5)
+    configuration = configuration_in(esds)
+    require(configuration[0] == 0x20)  # The same sample entry also carries MPEG-2 and JPEG.
+    return descriptor(configuration[13:], 5)
 
 
-def _descriptor(data: memoryview, tag: int) -> memoryview:
-    _require(data[0] == tag)
+def descriptor(data: memoryview, tag: int) -> memoryview:
+    require(data[0] == tag)
     at, length = 1, data[1] & 127
     while data[at] & 128 and at < 4:
         at += 1

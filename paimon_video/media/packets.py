@@ -121,6 +121,16 @@ class PacketTable:
         return whole_if_close((len(self) - 1) / span)
 
     @property
+    def upright_size(self) -> tuple[int, int]:
+        """The height and the width that its header states, once it is turned upright."""
+        setup = self.packets.setup
+        return (
+            (setup.width, setup.height)
+            if self.packets.orientation.transpose
+            else (setup.height, setup.width)
+        )
+
+    @property
     def is_regular(self) -> bool:
         """Whether each packet gives one picture, as its container lists it."""
         return not self.surveyed and len(self) == len(self.packet_frames)

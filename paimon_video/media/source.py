@@ -14,6 +14,7 @@ from paimon_video.media.codec import BOUNDED
 from paimon_video.runtime.threads import stop_if_asked
 
 _BLOCK = 1 << 20
+_MOST_REMEMBERED = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,32 @@ class ByteSource:
             return data[offset - start : offset - start + length]
 
         return ByteSource(self.size, read_at)
+
+
+class Remembering:
+    """Keeps what is read through `source`, so that sound between video packets is fetched once."""
+
+    def __init__(self, source: ByteSource) -> None:
+        self._inner = source
+        self._blocks: list[tuple[int, bytes]] = []
+        self._room = _MOST_REMEMBERED
+
+    @property
+    def source(self) -> ByteSource:
+        return ByteSource(self._inner.size, self._read_at)
+
+    def _read_at(self, offset: int, length: int) -> bytes:
+        data = self._inner.read(offset, length)
+        if len(data) <= self._room:
+            self._blocks.append((offset, data))
+            self._room -= len(data)
+        return data
+
+    def known(self, offset: int, length: int) -> bytes | None:
+        for start, data in self._blocks:
+            if start <= offset and offset + length <= start + len(data):
+                return data[offset - start : offset - start + length]
+        return None
 
 
 class SourceFile:

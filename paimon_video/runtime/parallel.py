@@ -44,7 +44,9 @@ def in_threads_if_slow(
         now = time.perf_counter()
         if now > (deadline := min(deadline + _QUICK_SECONDS, now + 10 * _GRACE_SECONDS)):
             break
-    return done + (in_threads(work, items[len(done) :], label=label) if items[len(done) :] else [])
+    if rest := range(len(done), len(items)):
+        done += in_threads(lambda number: work(items[number]), rest, label=label)
+    return done
 
 
 def _in_order(

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from paimon_video.arrays import Bools, Int64s
+from paimon_video.arrays import Bools, Int64s, Seconds
 from paimon_video.sampling.draws import Keys
 
 
@@ -18,6 +19,17 @@ class ColumnRows(NamedTuple):
 
     positions: Int64s
     is_pad: Bools
+    frames: Int64s | int = 0  # Where a row holds a whole video: which of its frames is meant.
+
+
+class Heard(NamedTuple):
+    """The time of each sample's sound, in seconds by its episode's clock."""
+
+    column: str
+    shown: Seconds  # `[samples, T]`: when the frame in each slot of that column appears.
+    starts: Seconds
+    lengths: Seconds
+    bounds: Seconds  # `[samples, 2]`. What lies outside belongs to another span, and is silent.
 
 
 class Rows(NamedTuple):
@@ -27,6 +39,10 @@ class Rows(NamedTuple):
     columns: Mapping[str, ColumnRows]
     is_pad: Bools | None = None  # A field of the samples, for all their columns.
     marks_each: bool = False  # Whether the samples have a `<column>_is_pad` for each instead.
+    anchor_frames: Int64s | int = 0  # As in `ColumnRows`.
+    fields: Mapping[str, NDArray[Any]] = {}  # Further ones, with a number for each sample.
+    spots: NDArray[np.float64] | None = None  # Where crops lie along the longer side, 0 to 1.
+    heard: Heard | None = None
 
 
 class HasSequences(Protocol):
@@ -50,6 +66,10 @@ class Samples(Protocol):
     def stride(self) -> float:
         """For planning: the usual number of rows from one anchor to the next."""
 
+    @property
+    def together(self) -> int:
+        """How many neighbouring samples are views of one span; 0 if samples slide along."""
+
     def __len__(self) -> int: ...
 
     def rows(self, keys: Keys) -> Rows:
@@ -65,7 +85,7 @@ class Samples(Protocol):
 class SingleRows:
     """Sample number n is the row at position n."""
 
-    stride = 1
+    stride, together = 1, 0
 
     def __init__(self, table: HasSequences, columns: Iterable[str]) -> None:
         self._sequences, self.offsets = table.sequences, dict.fromkeys(columns, (0,))

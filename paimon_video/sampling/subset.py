@@ -20,7 +20,7 @@ class Subset:
     def __init__(self, whole: Samples, starts: Int64s, stops: Int64s, span: int) -> None:
         self._whole, self._starts, self._stops, self._span = whole, starts, stops, span
         self._firsts, self._length = starts_of(stops - starts), int((stops - starts).sum())
-        self.offsets = whole.offsets
+        self.offsets, self.together = whole.offsets, 0
         ends = np.cumsum(whole.counts)
         runs = np.maximum(starts.searchsorted(ends, "right") - 1, 0)
         chosen = self._firsts[runs] + np.clip(ends, starts[runs], stops[runs]) - starts[runs]

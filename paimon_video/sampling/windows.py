@@ -14,6 +14,8 @@ from paimon_video.sampling.samples import ColumnRows, HasSequences, Rows
 class Windows:
     """Samples whose anchors lie on a grid in each sequence."""
 
+    together = 0
+
     def __init__(self, shape: WindowShape, table: HasSequences) -> None:
         self.shape, self._table = shape, table
         starts, lengths = table.sequences.starts, table.sequences.lengths

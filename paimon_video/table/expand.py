@@ -28,6 +28,7 @@ class Expansion:
     def __init__(self, selection: Selection, count: Count) -> None:
         self._table_name, self._column = selection.query.name, str(selection.expand)
         self._group_key, self._count = selection.group_key, count
+        self._keeps_whole = selection.keeps_whole
         self._lengths: list[Int64s] = []
         self._names: pa.Array = pa.array([])
         self._rows = 0
@@ -80,6 +81,8 @@ class Expansion:
         counts, rows = np.full(len(ids), _UNKNOWN), np.flatnonzero(ids != NULL)
         if name == self._column:
             self.left_out += ((self._names[row].as_py(), "") for row in np.flatnonzero(ids == NULL))
+        if self._keeps_whole:
+            return np.where(ids == NULL, _UNKNOWN, 1)
         found = self._count([column.sources[video] for video in ids[rows]])
         for row, count in zip(rows.tolist(), found, strict=True):
             if isinstance(count, int):

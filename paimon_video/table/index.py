@@ -1,5 +1,6 @@
 """The frame index: all that one scan of a snapshot leaves in memory."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pypaimon.schema.data_types import is_blob_file_type
 
+from paimon_video import limits
 from paimon_video.arrays import Int64s, overlaps
 from paimon_video.errors import DataError
 from paimon_video.runtime.local import ProcessLocal
@@ -77,7 +79,8 @@ class FrameIndex:
         self._layout, self._values = found or scan(Values.collect)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | ({"_layout": None, "_values": None} if self._is_cached else {})
+        state = {name: value for name, value in vars(self).items() if name != "first_sequences"}
+        return state | ({"_layout": None, "_values": None} if self._is_cached else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -97,6 +100,24 @@ class FrameIndex:
     def images(self) -> set[str]:
         """The decoded columns that hold images rather than videos."""
         return self._layout.images
+
+    @property
+    def whole_videos(self) -> frozenset[str]:
+        """The decoded columns in which a row stands for all frames of its video."""
+        return self._layout.whole_videos
+
+    @functools.cached_property
+    def first_sequences(self) -> Int64s:
+        """For each sequence, the first one of its episode."""
+        return self.sequences.of_groups(self.sequences.keys)[0]
+
+    def shown(self, column: str) -> VideoCells:
+        """Return runs that cover every frame which a sample may show."""
+        cells = self.cells[column]
+        if column not in self.whole_videos:
+            return cells
+        rows = np.arange(len(cells.ids)) * limits.PACKETS
+        return cells._replace(rows=rows, frames=rows * 0, row_count=len(rows) * limits.PACKETS)
 
     @property
     def left_out(self) -> Sequence[tuple[object, str]]:

@@ -36,6 +36,7 @@ class Layout(NamedTuple):
     spills: tuple[Spill, ...] = ()  # Copies of BINARY videos and images.
     record_ends: Int64s | None = None  # With `expand`: the frames up to each row's end.
     left_out: tuple[tuple[object, str], ...] = ()  # With `expand`: records without a video.
+    whole_videos: frozenset[str] = frozenset()  # The columns that `keeps_whole` applies to.
 
 
 class Scanner(Generic[T]):
@@ -80,7 +81,9 @@ class Scanner(Generic[T]):
         spills = tuple(column.spill for column in self._columns.values() if column.spill)
         ends = expansion.ends() if expansion else None
         pa.default_memory_pool().release_unused()
-        return Layout(sequences, cells, images, spills, ends, left_out), values
+        whole = (name for name in self._runs if self._columns[name].holds == "videos")
+        kept = frozenset(whole if selection.keeps_whole else ())
+        return Layout(sequences, cells, images, spills, ends, left_out, kept), values
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         locate, total = (

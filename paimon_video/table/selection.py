@@ -1,7 +1,7 @@
 """Which columns a reader takes from a query, and which of them it decodes."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -31,6 +31,7 @@ class Selection:
     paths: PathRules
     depths: Mapping[str, DepthScale] = field(default_factory=dict)  # These are decoded raw.
     extra: tuple[str, ...] = ()  # Loaded, but no part of a sample.
+    keeps_whole: bool = False  # A row of `expand` stays one row, and its video is not opened.
 
     @property
     def loaded(self) -> list[str]:
@@ -102,6 +103,13 @@ def select(
     decodes = _decodes(query, names, decode, expand, images)
     paths = PathRules(query.table.table_path, allowed_paths)
     return Selection(query, group_key, order_key, names, decodes, expand, paths)
+
+
+def keeping_whole(selection: Selection) -> Selection:
+    """Leave the videos of `expand` unopened, unless arrays of images go with their frames."""
+    kinds = (selection.query.schema.field(name).type for name in selection.decodes)
+    is_video = selection.expand in selection.decodes and not any(map(is_array, kinds))
+    return replace(selection, keeps_whole=is_video)
 
 
 def _decodes(

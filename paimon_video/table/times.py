@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from paimon_video.arrays import Int64s
+from paimon_video.arrays import Int64s, Seconds
 from paimon_video.table.index import FrameIndex
 from paimon_video.table.query import Query
 
@@ -17,8 +16,6 @@ _ROWS_AT_ONCE = 1 << 18
 _ROWS_SAMPLED = 64
 _UNITS = "s", "ms", "us", "ns"
 _MIDDLING_RATE = 10  # Tells the unit for anything from a row in 3 s to 300 rows a second.
-
-Seconds = NDArray[np.float64]
 
 
 def has_times(query: Query, expand: str | None) -> bool:
@@ -45,7 +42,8 @@ class Times:
         step = float(np.median(steps)) if len(steps) else math.nan
         # A column that stands still for most rows, such as the day of a recording, is no clock.
         self.is_clock = step > 0 and math.isfinite(step)
-        if pa.types.is_timestamp(kind := index.schema.field(TIME_COLUMN).type):
+        self.is_single = (kind := index.schema.field(TIME_COLUMN).type) == pa.float32()
+        if pa.types.is_timestamp(kind):
             self._unit = 1000.0 ** -_UNITS.index(kind.unit)
         elif self.is_clock:
             self._unit = 1000.0 ** -min(max(round(math.log(step * usual_rate, 1000)), 0), 3)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from paimon_video.arrays import Bools, Int64s
+from paimon_video.arrays import Bools, Int64s, Seconds
 from paimon_video.errors import DataError
 from paimon_video.loading.read import read_rows
 from paimon_video.loading.reader import RowReader
@@ -19,7 +19,6 @@ from paimon_video.rates import whole_if_close
 from paimon_video.storage.encoded import NULL
 from paimon_video.storage.errors import storage_errors
 from paimon_video.storage.scratch import scratch_folder
-from paimon_video.table.times import Seconds
 from paimon_video.transcoding.encoder import Encoding, Loss
 from paimon_video.writing.files import VideoFile, check_video
 from paimon_video.writing.packs import Run

@@ -12,20 +12,22 @@ import numpy as np
 import pyarrow as pa
 from pypaimon.multimodal.table import MultimodalTable
 
+from paimon_video.arrays import Seconds
 from paimon_video.errors import ArgumentError
 from paimon_video.lerobot import companions, metadata
 from paimon_video.lerobot.features import BOOKKEEPING, schema_of
 from paimon_video.lerobot.hints import select_features
 from paimon_video.lerobot.meta import Meta
 from paimon_video.lerobot.row_index import index_for_pypaimon
-from paimon_video.loading.reader import USUAL_FPS, RowReader
+from paimon_video.loading.reader import RowReader
 from paimon_video.options import Decode
+from paimon_video.rates import USUAL_FPS
 from paimon_video.storage.encoded import NULL
 from paimon_video.storage.paths import AllowedPaths
 from paimon_video.table.location import Location, Options, find_table, resolve
 from paimon_video.table.query import Query, Source
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY
-from paimon_video.table.times import TIME_COLUMN, Seconds, episode_rates, has_times
+from paimon_video.table.times import TIME_COLUMN, episode_rates, has_times
 from paimon_video.transcoding.encoder import Encoding, Loss
 from paimon_video.transcoding.job import Job
 from paimon_video.writing.commit import commit_staged, latest_snapshot, lost_race
@@ -104,6 +106,7 @@ def transcode(
     if left is not None and not has_schema(left, schema, list(decodes)):
         raise taken
     rates = _rates(reader, meta)
+    reader.warn_of_lost_sound("The copy")
     table = left or create_table(catalog, name, schema, list(decodes), settings)
     sequences = reader.index.sequences
 

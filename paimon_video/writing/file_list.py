@@ -1,9 +1,10 @@
 """Import labelled clips: DALI's file list, or a folder with a subfolder for each class."""
 
+import logging
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,16 +18,21 @@ from paimon_video.errors import (
     PaimonVideoError,
     settle,
 )
+from paimon_video.rates import USUAL_FPS
 from paimon_video.table.location import Location, Options
 from paimon_video.table.selection import ORDER_KEY
 from paimon_video.writing.files import VideoFile
 from paimon_video.writing.fitting import CheckedEpisode, Episodes
 from paimon_video.writing.folders import read_folder
+from paimon_video.writing.labels import Labels
 from paimon_video.writing.list_parser import Entry, read_list
 from paimon_video.writing.videos import PathLike, check_videos, checked_episode
 from paimon_video.writing.writer import Destination
 
 _ROUNDING = 0.0006  # Seconds. Matroska rounds its timestamps to milliseconds.
+SEGMENTS_SUFFIX = "__segments"
+
+logger = logging.getLogger("paimon_video")
 
 
 def import_file_list(
@@ -37,6 +43,7 @@ def import_file_list(
     skip_bad: bool = False,
     options: Options = None,
     progress: bool = True,
+    encoding: str | None = None,
 ) -> MultimodalTable:
     """Add an episode, with a `label`, for each line of a list or each video of a folder.
 
@@ -51,10 +58,18 @@ def import_file_list(
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"A file list is given by its path, not {type(path).__name__}.")
     destination, path = Destination(location, options), Path(path)
-    entries = read_folder(path, labelled=True)[0] if path.is_dir() else list(read_list(path))
+    entries = (
+        read_folder(path, labelled=True)[0] if path.is_dir() else list(read_list(path, encoding))
+    )
     if not entries:
         raise DataError(f"{path} lists no videos. A folder needs a subfolder for each class.")
-    return import_entries(entries, destination, bounds, progress, skip_bad)
+    return import_entries(entries, destination, bounds, progress, skip_bad).table
+
+
+class Imported(NamedTuple):
+    table: MultimodalTable
+    frames_of_cut_videos: tuple[int, int]  # Those kept by a list's start and end, and all.
+    segments: tuple[str, int] | None  # The table that they went to, and how many.
 
 
 def import_entries(
@@ -63,31 +78,52 @@ def import_entries(
     bounds: str,
     progress: bool,
     skip_bad: bool,
-    labels: Mapping[str, pa.Table] | None = None,
-) -> MultimodalTable:
-    files = check_videos((entry.path for entry in entries), progress)
+    labels: Labels | None = None,
+) -> Imported:
+    if labels is not None and labels.is_split:
+        if others := [entry.path for entry in entries if entry.path not in labels]:
+            logger.warning(
+                "Left out %d videos that the labels lack, such as %s.", len(others), others[0]
+            )
+        entries = [entry for entry in entries if entry.path in labels]
+    found = check_videos((entry.path for entry in entries), progress)
+    files = {path: file for path, file in found.items() if isinstance(file, VideoFile)}
 
     def episode(entry: Entry) -> CheckedEpisode:
-        file = files[entry.path]
-        assert isinstance(file, VideoFile)
-        frames = _frames(entry, file, bounds)
+        frames = _frames(entry, file := files[entry.path], bounds)
         given = {"path": entry.path} | ({} if entry.label is None else {"label": entry.label})
         columns = {name: pa.repeat(value, len(frames)) for name, value in given.items()}
         columns |= {} if labels is None else _labels(entry, labels, frames, columns)
         return checked_episode(entry.origin or entry.path, {"video": file}, columns, frames.start)
 
-    good, problems = [], []
+    good, problems, kept, whole = [], [], 0, 0
     for entry in entries:
-        if isinstance(file := files[entry.path], PaimonVideoError):
-            problems.append((entry.origin and f"{entry.origin}: ", file))
+        if isinstance(outcome := found[entry.path], PaimonVideoError):
+            problems.append((entry.origin and f"{entry.origin}: ", outcome))
             continue
         try:
-            episode(entry)
-            good.append(entry)
+            length = len(episode(entry).rows)
         except DataError as error:
             problems.append(("", error))
+            continue
+        good.append(entry)
+        if entry.start or entry.end:
+            kept, whole = kept + length, whole + len(files[entry.path])
     settle(problems, len(entries), "videos", skip_bad)
-    return destination.append(Episodes(episode, good), progress)
+    segments = labels.segments if labels else None
+    if segments is None:
+        return Imported(destination.append(Episodes(episode, good), progress), (kept, whole), None)
+    segments.check(
+        {e.path: _duration(files[e.path]) for e in good if not (e.start or e.end)}, skip_bad
+    )
+    beside = destination.beside(SEGMENTS_SUFFIX)
+    if (rows := segments.rows(dict.fromkeys(files, 0))) is not None:
+        beside.check_rows(rows)
+    table = destination.append(Episodes(episode, good), progress)
+    numbers = {entry.path: n for n, entry in enumerate(good, destination.first_episode)}
+    if (rows := segments.rows(numbers)) is None:
+        return Imported(table, (kept, whole), None)
+    return Imported(table, (kept, whole), (beside.add_rows(rows).name, len(rows)))
 
 
 def _labels(
@@ -99,6 +135,8 @@ def _labels(
         taken = [*taken, "timestamp"]
     if clashes := sorted(set(rows.column_names).intersection(taken)):
         raise ArgumentError(f"The import fills the columns {clashes}. Rename them in the labels.")
+    if not rows.column_names:
+        return {}
     places = [0] * len(frames)
     if ORDER_KEY in rows.column_names:
         numbered = {frame: place for place, frame in enumerate(rows[ORDER_KEY].to_pylist())}
@@ -111,6 +149,10 @@ def _labels(
             )
         places, rows = [numbered[frame] for frame in frames], rows.drop_columns(ORDER_KEY)
     return dict(zip(rows.column_names, rows.take(places).columns, strict=True))
+
+
+def _duration(file: VideoFile) -> float:
+    return float(np.ptp(file.seconds)) * len(file) / max(len(file) - 1, 1) or 1 / USUAL_FPS
 
 
 def _frames(entry: Entry, file: VideoFile, unit: str) -> range:
@@ -129,7 +171,9 @@ def _frames(entry: Entry, file: VideoFile, unit: str) -> range:
     end = entry.end + length * (entry.end <= 0)
     first, stop = np.searchsorted(times, [start - _ROUNDING, end - _ROUNDING]).tolist()
     stop = stop if entry.end else len(file)
-    if start < -slack or end > length + slack or first >= stop:
+    # The sound may go on after the last frame, and tools report the whole file's duration.
+    is_past = end > length + slack and (unit == "frames" or end > file.stated_seconds() + slack)
+    if start < -slack or is_past or first >= stop:
         raise DataError(
             f"{entry.origin}: from {entry.start:g} to {entry.end:g} is no stretch of {entry.path}, "
             f"which is {length:g} {unit} long. bounds= sets the unit: 'seconds' or 'frames'."

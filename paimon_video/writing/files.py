@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+import av
 import numpy as np
 from numpy.typing import NDArray
 from pypaimon.table.row.video_keyframe_index import VideoKeyframeIndex
@@ -17,7 +18,7 @@ from paimon_video.media import boxes
 from paimon_video.media.index import build_table
 from paimon_video.media.length import declared_size
 from paimon_video.media.packets import PacketTable
-from paimon_video.media.source import ByteSource
+from paimon_video.media.source import ByteSource, open_stream
 
 _COPIED_AT_ONCE = 4 << 20
 _KEYFRAMES_KEPT = 64  # A longer index is built when it is written, and takes no memory till then.
@@ -49,6 +50,11 @@ class VideoFile:
             return self._index
         with opened_video(self.path) as (_, source, table):
             return _keyframe_index(source, table)
+
+    def stated_seconds(self) -> float:
+        """Return the duration that its container states for all its tracks together."""
+        with opened_video(self.path) as (_, source, _), open_stream(source.buffered()) as (file, _):
+            return (file.duration or 0) / av.time_base
 
     def copy_to(self, stream: Any) -> None:
         with open(self.path, "rb", buffering=0) as file:

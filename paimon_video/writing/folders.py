@@ -9,7 +9,7 @@ from paimon_video.storage.errors import storage_errors
 from paimon_video.writing.list_parser import Entry
 
 _VIDEO_SUFFIXES = (
-    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".flv", ".wmv", ".3gp"),
+    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".flv", ".wmv", ".3gp", ".gif"),
     *(".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".ogv", ".mxf", ".y4m", ".ivf"),
 )
 _NAMES_SHOWN = 5
@@ -57,7 +57,7 @@ def read_folder(root: Path, labelled: bool) -> tuple[list[Entry], list[Path]]:
                 entries.append(Entry("", os.path.abspath(path), None))
     if others:
         names = ", ".join(str(path.relative_to(root)) for path in others[:_NAMES_SHOWN])
-        why = "are no videos" + " or are in no class" * labelled
-        more = ", ..." * (len(others) > _NAMES_SHOWN)
+        why = "are no videos or are in no class" if labelled else "are no videos"
+        more = ", ..." if len(others) > _NAMES_SHOWN else ""
         logger.warning("Passed over %d files that %s: %s%s", len(others), why, names, more)
     return entries, others

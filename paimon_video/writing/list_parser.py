@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from paimon_video.errors import DataError
 from paimon_video.storage.errors import storage_errors
+from paimon_video.writing.text import read_text
 
 # A path in quotes, or one that ends at a tab, or at the first space.
 _PATHS = re.compile(r""""(.+?)"(?:\s|$)|'(.+?)'(?:\s|$)|(.+?)\s*\t"""), re.compile(r"(\S+)")
@@ -25,29 +26,26 @@ class Entry(NamedTuple):
     end: float = 0
 
 
-def read_list(path: Path) -> Iterator[Entry]:
-    with storage_errors(f"Cannot read the list {path}"):
-        text = decoded_text(path.read_bytes())
+def read_list(path: Path, encoding: str | None = None) -> Iterator[Entry]:
+    for number, line in lines_of(read_text(path, encoding)):
+        yield _entry(line, f"{path}, line {number}", path.absolute().parent)
+
+
+def lines_of(text: str) -> Iterator[tuple[int, str]]:
+    """Yield each line that says something, with its number."""
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         line = line.strip().lstrip("\ufeff")  # Lists that were joined have a BOM in the middle.
         if line and not line.startswith("# "):
-            yield _entry(line, f"{path}, line {number}", path.absolute().parent)
+            yield number, line
 
 
-def is_text(path: Path) -> bool:
+def is_list(path: Path) -> bool:
+    """Whether a file is text rather than a video."""
     if not path.is_file():
         return False
     with storage_errors(f"Cannot read {path}"), path.open("rb") as file:
-        return "\0" not in decoded_text(file.read(4096))
-
-
-def decoded_text(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:  # A wrong guess names no file, and is reported as that.
-        return data.decode("cp1252", "replace")
+        head = file.read(4096)
+    return b"\0" not in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
 def _entry(line: str, origin: str, folder: Path) -> Entry:

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -50,7 +51,10 @@ class Destination:
     ) -> None:
         self._catalog, self._name = resolve(location, options)
         self._ragged: Collection[str] = checks.names(ragged, "ragged")
-        self.episodes_added = self.rows_added = 0
+        self.first_episode = self.episodes_added = self.rows_added = 0
+
+    def beside(self, suffix: str) -> "PlainDestination":
+        return PlainDestination(self._catalog, self._name + suffix)
 
     def append(
         self, episodes: Iterable[CheckedEpisode], progress: bool, ray: bool = False
@@ -84,7 +88,7 @@ class Destination:
         try:
             total = len(known) if is_known else None
             shown = with_progress(ready, progress and not ray and "Writing", total)
-            self.episodes_added, self.rows_added = _write(
+            self.first_episode, self.episodes_added, self.rows_added = _write(
                 table, schema, shown, Spread(ray, progress)
             )
         except BaseException:
@@ -94,10 +98,40 @@ class Destination:
         return table
 
 
+class PlainDestination:
+    """A table of rows that are no frames."""
+
+    def __init__(self, catalog: Any, name: str) -> None:
+        self._catalog, self._name = catalog, name
+
+    def check_rows(self, rows: pa.Table) -> pa.Table:
+        """Return the rows as the table would store them."""
+        given = CheckedEpisode(f"the rows for {self._name}", rows, {})
+        if (table := find_table(self._catalog, self._name)) is None:
+            types = (pa.string() if pa.types.is_null(kind) else kind for kind in rows.schema.types)
+            return rows.cast(pa.schema(zip(rows.column_names, types, strict=True)))
+        schema = Query.of(table).schema
+        checks.known_columns(
+            rows.column_names, schema.names, "The import", f"the table {table.name}"
+        )
+        fitted = fitting.conformed(given, given, schema).rows
+        absent = {
+            f.name: pa.nulls(len(rows), f.type) for f in schema if f.name not in rows.column_names
+        }
+        columns = dict(zip(fitted.column_names, fitted.columns, strict=True)) | absent
+        return pa.Table.from_arrays([columns[name] for name in schema.names], schema=schema)
+
+    def add_rows(self, rows: pa.Table) -> MultimodalTable:
+        rows, table = self.check_rows(rows), find_table(self._catalog, self._name)
+        table = table or create_table(self._catalog, self._name, rows.schema, [])
+        commit_staged(table, stage(table.raw_table, [Part(rows, {})]), lambda: None)
+        return table
+
+
 def _write(
     table: MultimodalTable, schema: pa.Schema, episodes: Iterable[CheckedEpisode], spread: Spread
-) -> tuple[int, int]:
-    """Return how many episodes and rows were added."""
+) -> tuple[int, int, int]:
+    """Return the first new episode's number, and how many episodes and rows were added."""
     with storage_errors(f"Cannot import into {table.name}"):
         base, first_number = latest_snapshot(table), next_episode(table)
     lengths: list[int] = []
@@ -121,7 +155,7 @@ def _write(
     else:
         staged = [stage(table.raw_table, parts())]
     commit_staged(table, [message for messages in staged for message in messages], check_numbers)
-    return len(lengths), sum(lengths)
+    return first_number, len(lengths), sum(lengths)
 
 
 def _part(schema: pa.Schema, number: int, episode: CheckedEpisode) -> Part:

@@ -3,10 +3,13 @@ import shutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 import paimon_video as pv
 from paimon_video.writing.labels import read_labels
 from tests.support import clips, robots
+from tests.support.programs import example
+from tests.support.sounds import assert_sound, ffmpeg, with_sound
 from tests.support.truth import assert_frames
 
 A, B = clips.clip("h264_bpyramid.mp4"), clips.clip("av1_gop2.mp4")
@@ -148,3 +151,60 @@ def test_labels_reach_the_right_video(tmp_path, text, wanted):
         return
     found = read_labels(tmp_path / "l.csv", ["1.mp4", "2.mp4"])
     assert [found[name]["x"][0].as_py() for name in ("1.mp4", "2.mp4")] == wanted
+
+
+EPIC = """narration_id,participant_id,video_id,start_timestamp,stop_timestamp,start_frame,narration
+P01_01_0,P01,P01_01,00:00:00.14,00:00:01.37,8,open door
+P01_01_1,P01,P01_01,00:00:01.00,00:00:03.50,60,turn on light
+P01_02_0,P01,P01_02,00:00:00.50,00:00:09.00,30,wash cup
+"""
+
+
+def test_a_row_for_each_segment_and_the_example_that_reads_them(cli, tmp_path, capsys):
+    (tmp_path / "epic").mkdir()
+    path = with_sound(tmp_path / "epic/P01_01.MP4")
+    shutil.copy(A, tmp_path / "epic/P01_02.MP4")
+    (tmp_path / "l.csv").write_text(EPIC + "P01_02_1,P01,P01_02,00:01:00.00,00:01:02.00,9,late\n")
+    arguments = "import", "epic", TABLE, "--labels", "l.csv"
+    assert "line 5: 00:01:00.00 to 00:01:02.00 is no stretch" in cli(*arguments, status=1).err
+    assert not (tmp_path / "lake").exists()
+    for _ in range(2):
+        assert "3 added to default.t__segments" in cli(*arguments, "--skip-bad").out
+    rows = pv.open_table(f"{TABLE}__segments").scan().to_arrow().sort_by("episode_index")
+    assert rows["episode_index"].to_pylist() == [0, 0, 1, 2, 2, 3]
+    assert rows["end"].to_pylist()[:3] == [1.37, 3.5, 9]
+    batch = example("captions.py", TABLE)["batch"]
+    assert "[4, 8, 3, 112, 112] [4, 1, 16000]" in capsys.readouterr().out
+    for n, narration in enumerate(batch["narration"]):
+        assert batch["audio_is_absent"][n] == (narration == "wash cup")
+        if narration != "wash cup":
+            assert_sound(batch["audio"][n], path, batch["start_seconds"][n].item())
+
+
+@pytest.mark.parametrize("name", ["{}_{:06}_{:06}.mp4", "{}.mp4"], ids=["cut", "whole"])
+def test_kinetics_and_the_example_that_trains_on_it(cli, tmp_path, capsys, name):
+    (tmp_path / "train").mkdir()
+    rows = [
+        ("red", "aB-1", 0, 1),
+        ("blue", "Ab-1", 1, 2),
+        ("red", "_x", 0, 2),
+        ("blue", "-y", 1, 2),
+    ]
+    for colour, *parts in rows:
+        ffmpeg(
+            "-f",
+            "lavfi",
+            "-i",
+            f"color={colour}:s=64x48:d=2",
+            tmp_path / "train" / name.format(*parts),
+        )
+    lines = [",".join(map(str, row)) + ",train" for row in rows]
+    (tmp_path / "l.csv").write_text(
+        "\n".join(["label,youtube_id,time_start,time_end,split", *lines])
+    )
+    report = cli("import", "train", TABLE, "--labels", "l.csv", "--json").json
+    assert bool(report["segments"]) == (name == "{}.mp4")
+    assert [row["label"] for row in first_rows("label")] == ["blue", "blue", "red", "red"]
+    torch.manual_seed(0)
+    scores = example("kinetics.py", TABLE)["scores"]
+    assert "accuracy 1.00 on 4" in capsys.readouterr().out and {*map(len, scores.values())} == {15}

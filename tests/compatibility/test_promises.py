@@ -15,7 +15,8 @@ STORED = Path(__file__).parents[1] / "data/release_0_1"
 def test_signatures_and_flags_only_grow():
     now = surface()
     for name, recorded in json.loads(RECORD.read_text()).items():
-        assert recorded.items() <= now[name].items(), name
+        for parameter, was in recorded.items():  # It may have gained a default.
+            assert was in (now[name][parameter], now[name][parameter].partition(" = ")[0]), name
         assert all("=" in now[name][added] for added in now[name].keys() - recorded.keys()), name
 
 

@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 
+import av
 import pyarrow as pa
 import pytest
 from pyarrow import fs
@@ -17,6 +18,7 @@ from paimon_video.writing import lock
 from tests.support import clips, rest, robots, s3, tables
 from tests.support.helpers import started_by
 from tests.support.needs import need
+from tests.support.sounds import assert_sound, with_sound
 from tests.support.truth import assert_frames, plain_decode
 
 PATHS = [clips.clip(name) for name in ("av1_gop2.mp4", "h264_bpyramid.mp4", "h264_open_gop.mkv")]
@@ -239,3 +241,25 @@ def test_a_rest_catalogs_filter_mask_and_expiring_token(port, proxy):
         time.sleep(max(answers["token"]["expiresAtMillis"] / 1000 - 3600 - time.time(), 0))
         answers["token"], proxy.expired_key.value = token(s3.KEYS[1], 600), 0
         assert_frames(dataset[50]["video"], PATHS[1], [50])
+
+
+def test_a_clip_with_sound_fetches_little_more_than_its_packets(port, proxy, tmp_path):
+    path, location = (
+        with_sound(tmp_path / "a.mp4", seconds=60, size="320x240"),
+        "s3://lake/a.db/long",
+    )
+    pv.import_videos(path, location, options=s3.options(port), progress=False)
+    clip = {"frames": 16, "fps": 8, "clips": 5, "audio": pv.Audio()}
+    dataset = pv.ClipDataset(location, options=s3.options(proxy.port), **clip)
+    dataset[0]
+    proxy.reset()
+    start = (sample := dataset[3])["start_seconds"]
+    assert_sound(sample["audio"], path, start)
+    with av.open(str(path)) as container:
+        packets = [
+            (p.stream.type, p.pts * p.time_base, p.size) for p in container.demux() if p.size
+        ]
+    first = {"video": int(start), "audio": start}  # There is a keyframe each second.
+    needed = sum(size for kind, at, size in packets if first[kind] <= at < start + 2)
+    print("RATIO", proxy.bytes.value / needed, proxy.requests.value)
+    assert proxy.bytes.value < 1.3 * needed and proxy.requests.value < 20

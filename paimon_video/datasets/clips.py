@@ -1,0 +1,226 @@
+"""Clips by time as a map-style torch dataset."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+
+from paimon_video import checks, limits
+from paimon_video.datasets import notebook
+from paimon_video.datasets.base import SampleDataset
+from paimon_video.datasets.building import check_names, heard_column, sample_format, with_times
+from paimon_video.datasets.spans import SegmentCheck, long_enough, segment_spans
+from paimon_video.decode.cache.store import FrameCache
+from paimon_video.errors import ArgumentError
+from paimon_video.lerobot.hints import select_features, task_texts, with_tasks
+from paimon_video.loading.clocks import VideoClock, clock_for
+from paimon_video.loading.reader import DECODER_MEMORY, MAX_OPEN_FILES, RowReader
+from paimon_video.loading.source import BLOB_PARALLELISM, Parts, SampleSource
+from paimon_video.options import Audio, Augment
+from paimon_video.sampling.clips import CLIP, CROP, SEGMENT, START, Cameras, Clips, ClipShape, Spans
+from paimon_video.storage.paths import AllowedPaths
+from paimon_video.table.location import Options
+from paimon_video.table.query import Query, Source
+from paimon_video.table.segments import Segments
+from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, DecodeArgument, keeping_whole
+
+logger = logging.getLogger("paimon_video")
+
+
+class ClipDataset(SampleDataset):
+    """Clips that are chosen by time, from videos of any frame rate.
+
+    A *span* is an episode, or one of `segments`. Each span gives `clips × crops` samples, which
+    are next to each other. Times are seconds since the episode's first frame, by the video's own
+    timestamps.
+
+    A sample has `[frames, C, H, W]` for each decoded column, and for each other column one value,
+    that of its first frame. It also has its keys, `start_seconds`, `clip_index`, `crop_index` and
+    `is_pad` of `[frames]`. With `segments` it has `segment_index`, its row there.
+
+    Args:
+        source: a location, a pypaimon table, or a `table.scan()` query.
+        frames: how many a clip has.
+        fps: frame k is the picture on screen at `start + k / fps`. Without it, the span is cut
+            into `frames` equal parts, and each gives a frame.
+        clips: how many each span gives.
+        crops: how many crops each clip gives. More than one needs `Augment(crop=...)`.
+        placement: "random" draws from (seed, epoch, index): clip n from the n-th part of the span,
+            or without `fps` each frame within its part. "even" spreads clips from the span's start
+            to its end, and crops along the longer side. A single one is centred.
+        segments: a location, table, query, search, Arrow table or DataFrame with the group key,
+            `start` and `end`. Its other columns come with the sample, and by default take the
+            place of the source's columns of the same name. An `end` past the video means its end.
+        short: what becomes of a span that is shorter than a clip. "repeat" fills the clip with
+            its last frame, marked in `is_pad`. "drop" leaves it out with a warning. "error" raises.
+        audio: an `Audio`, which adds the clip's sound.
+        skip_bad: leave out, with a warning, the segments that have no video or lie outside it.
+        columns: what to read. By default all that the query selects.
+        group_key: the column that names an episode.
+        order_key: the column that counts its frames.
+        expand: a column with a whole video, or its path, in each row. A video is then opened only
+            when it is drawn, unless `short` or `skip_bad` needs its length.
+        decode: a `Decode` for all video columns, or one for each.
+        augment: an `Augment`.
+        cache: a `FrameCache`.
+        on_error: "mask" gives zeros and `<column>_is_bad` for a frame that does not decode.
+        output: "tensors", or "lists" for a list of frames and Python values.
+        frame_metadata: add `<column>_frame_index` and `<column>_pts_seconds`.
+        gaps: "split" makes each unbroken run of `order_key` a span of its own.
+        task: add the text of the first frame's task, on a LeRobot table.
+        pad_values: `{column: pixel value}` to fill a short clip with, instead of its last frame.
+        column_transforms: `{column: function}`, each applied to that column of a sample.
+        adapter: a function of the whole sample, applied last.
+        blob_parallelism: how many BLOB values are read at once.
+        allowed_paths: the folders and URIs, besides the table's own, that its rows may name.
+        options: the catalog's options, if `source` is a location.
+        decoder_memory: bytes of idle decoders that each process keeps.
+        max_open_files: files that each process keeps open.
+
+    Attributes:
+        columns: those of the source that a sample has.
+        snapshot_id: the snapshot that it reads.
+
+    Raises:
+        ValueError: an argument cannot work, a segment is bad, or a span is too short.
+        OSError: the table cannot be read.
+
+    Example:
+        >>> crop = pv.Augment(crop=32, scale=(0.3, 1))
+        >>> clips = pv.ClipDataset(table, frames=8, fps=7.5, clips=2, augment=crop)
+        >>> len(clips), clips[0]["video"].shape
+        (4, torch.Size([8, 3, 32, 32]))
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        frames: int,
+        fps: float | None = None,
+        clips: int = 1,
+        crops: int = 1,
+        placement: Literal["random", "even"] = "random",
+        segments: Any = None,
+        short: Literal["repeat", "drop", "error"] = "repeat",
+        audio: Audio | None = None,
+        skip_bad: bool = False,
+        columns: str | Iterable[str] | None = None,
+        group_key: str = GROUP_KEY,
+        order_key: str = ORDER_KEY,
+        expand: str | None = None,
+        decode: DecodeArgument = None,
+        augment: Augment | None = None,
+        cache: FrameCache | None = None,
+        on_error: Literal["raise", "mask"] = "raise",
+        output: Literal["lists", "tensors"] = "tensors",
+        frame_metadata: bool = False,
+        gaps: Literal["error", "split"] = "error",
+        task: bool = False,
+        pad_values: Mapping[str, Any] | None = None,
+        column_transforms: Mapping[str, Callable[[Any], Any]] | None = None,
+        adapter: Callable[[dict[str, Any]], Any] | None = None,
+        blob_parallelism: int = BLOB_PARALLELISM,
+        allowed_paths: AllowedPaths = None,
+        options: Options = None,
+        decoder_memory: int = DECODER_MEMORY,
+        max_open_files: int = MAX_OPEN_FILES,
+    ) -> None:
+        shape = _shape(frames, fps, clips, crops, placement)
+        checks.one_of(short, "short", ("repeat", "drop", "error"))
+        checks.one_of(gaps, "gaps", ("error", "split"))
+        query = Query.of(source, options)
+        given = None if segments is None else Segments(segments, group_key, options)
+        selection = select_features(
+            query, columns, group_key, order_key, decode, expand, allowed_paths
+        )
+        if not selection.decodes:
+            raise ArgumentError(
+                f"Clips need a video, and none of {selection.columns} is decoded. Name a column "
+                "of paths or whole videos in expand=."
+            )
+        if given is not None and columns is None:
+            own = [n for n in selection.columns if n in selection.decodes or n not in given.columns]
+            selection = replace(selection, columns=own)
+        selection = keeping_whole(with_times(with_tasks(selection) if task else selection))
+        heard, self.columns = heard_column(selection, audio), selection.columns
+        format = sample_format(
+            selection,
+            [*self.columns, *(given.columns if given else ())],
+            output=output,
+            frame_metadata=frame_metadata,
+            augment=augment,
+            audio=audio,
+            pad_values=pad_values,
+            column_transforms=column_transforms,
+            adapter=adapter,
+            blob_parallelism=blob_parallelism,
+        )
+        format = replace(format, values_have_time=False, segments=given)
+        fields = ["is_pad", START, CLIP, CROP, SEGMENT, *(["task"] if task else [])]
+        check_names(selection, format, on_error == "mask", fields)
+        if shape.crops > 1 and not (augment and augment.crop):
+            raise ArgumentError(f"crops={crops} needs their size: augment=Augment(crop=...).")
+
+        reader = RowReader(selection, gaps, on_error, cache, decoder_memory, max_open_files)
+        self.snapshot_id = reader.index.snapshot_id
+        if task:
+            format = replace(format, tasks=task_texts(reader.index))
+        samples = _clips(reader, shape, given, heard, short, skip_bad)
+        super().__init__(Parts([SampleSource(reader, samples, format)]))
+
+    def __repr__(self) -> str:
+        name = self._parts.readers[0].index.name
+        return f"<ClipDataset: {len(self)} clips from {name} at snapshot {self.snapshot_id}>"
+
+    def _repr_html_(self) -> str:
+        return notebook.summary(self._parts.sources[0])
+
+
+def _shape(frames: int, fps: float | None, clips: int, crops: int, placement: Any) -> ClipShape:
+    frames = checks.integer(frames, "frames")
+    if frames > limits.WINDOW:
+        raise ArgumentError(f"frames is past the limit of {limits.WINDOW:,} in a clip.")
+    if fps is not None and (fps := checks.finite(fps, "fps")) <= 0:
+        raise ArgumentError(f"fps must be positive, not {fps!r}.")
+    checks.one_of(placement, "placement", ("random", "even"))
+    views = checks.integer(clips, "clips"), checks.integer(crops, "crops")
+    return ClipShape(frames, fps, *views, placement)
+
+
+def _clips(
+    reader: RowReader,
+    shape: ClipShape,
+    segments: Segments | None,
+    heard: str | None,
+    short: str,
+    skip_bad: bool,
+) -> Clips:
+    index = reader.index
+    if index.left_out:
+        logger.warning(
+            "%d rows of %s have no video and give no clip, such as %s %r.",
+            *(len(index.left_out), index.name, index.group_key, index.left_out[0][0]),
+        )
+    videos = [name for name in reader.decodes if name not in index.images]
+    leader = index.selection.expand if index.selection.expand in videos else heard
+    leader = leader or next(iter(videos or reader.decodes))
+    clock = clock_for(reader, leader, needs_times=bool(shape.fps or segments))
+    clocks = {leader: clock} | {
+        name: VideoClock(reader, name) if name in index.whole_videos else clock
+        for name in reader.decodes
+        if name != leader
+    }
+    is_dropping = shape.seconds is not None and short != "repeat"
+    if segments is None:
+        spans = Spans(np.arange(len(index.sequences.starts)))
+    else:
+        is_measured = skip_bad or is_dropping or not isinstance(clock, VideoClock)
+        spans = segment_spans(index, segments, clock, is_measured, skip_bad)
+    if shape.seconds is not None and is_dropping:
+        spans = long_enough(index, segments, spans, clock, shape.seconds, short)
+    values = [name for name in index.selection.columns if name not in clocks]
+    cameras = Cameras(clocks, index.whole_videos, heard)
+    return Clips(shape, index, spans, cameras, values, SegmentCheck(segments))

@@ -1,0 +1,211 @@
+"""A row for each episode of a table."""
+
+import contextlib
+import logging
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pypaimon.schema.data_types import is_blob_file_type
+
+from paimon_video.arrays import Int64s
+from paimon_video.datasets.building import with_times
+from paimon_video.datasets.spans import bounds_of
+from paimon_video.errors import DecodeError, StorageError
+from paimon_video.lerobot.hints import is_image_feature, select_features, task_texts, with_tasks
+from paimon_video.lerobot.metadata import is_lerobot_table
+from paimon_video.loading.clocks import ColumnClock, VideoClock
+from paimon_video.loading.reader import RowReader
+from paimon_video.options import Decode
+from paimon_video.rates import whole_if_close
+from paimon_video.runtime.parallel import in_threads, in_threads_if_slow
+from paimon_video.sampling.clips import Spans
+from paimon_video.sampling.clock import Clock
+from paimon_video.storage.encoded import NULL
+from paimon_video.storage.paths import AllowedPaths
+from paimon_video.table.index import FrameIndex
+from paimon_video.table.location import Options
+from paimon_video.table.query import Query, Source
+from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, DecodeArgument, keeping_whole
+from paimon_video.table.times import clock_of
+from paimon_video.table.values import is_array, to_numpy
+
+_CAMERA = pa.schema(
+    {"width": pa.int64(), "height": pa.int64(), "codec": pa.string(), "has_sound": pa.bool_()}
+)
+_ROWS_AT_ONCE = 1 << 16
+_OPENED_AT_ONCE = 32
+
+logger = logging.getLogger("paimon_video")
+
+
+def episodes(
+    source: Source,
+    *,
+    group_key: str = GROUP_KEY,
+    order_key: str = ORDER_KEY,
+    expand: str | None = None,
+    decode: DecodeArgument = None,
+    allowed_paths: AllowedPaths = None,
+    options: Options = None,
+) -> pa.Table:
+    """Describe each episode, from the rows and the videos' headers.
+
+    Args:
+        source: a location, a pypaimon table, or a `table.scan()` query.
+        group_key: the column that names an episode.
+        order_key: the column that counts its frames.
+        expand: a column with a whole video, its path or an array of images in each row.
+        decode: names columns of paths, videos or images, as for a dataset.
+        allowed_paths: the folders and URIs, besides the table's own, that its rows may name.
+        options: the catalog's options, if `source` is a location.
+
+    Returns:
+        An Arrow table with a row for each episode, sorted by key. It has the key, `length` in
+        frames, `seconds`, `fps` and the first row's `task`. Each camera has `<camera>_width`,
+        `_height`, `_codec` and `_has_sound`. Then comes each column that is constant within
+        episodes. What is not known is NULL.
+
+    Raises:
+        ValueError: a column is unknown, or no row is selected.
+        OSError: the table cannot be read.
+
+    Example:
+        >>> pv.episodes(table).select(["episode_index", "length", "video_width"]).to_pylist()[0]
+        {'episode_index': 0, 'length': 60, 'video_width': 96}
+    """
+    query = Query.of(source, options)
+    if decode is None:
+        decode = {name: Decode() for name in query.columns if is_image_feature(query, name)}
+        decode = {n: d for n, d in decode.items() if n in (query.projection or query.columns)}
+    columns = [name for name in query.projection or query.columns if name != order_key]
+    selection = select_features(
+        query, columns, group_key, order_key, decode, expand, allowed_paths, keys=True
+    )
+    if is_lerobot_table(query.table):
+        selection = with_tasks(selection)
+    reader = RowReader(keeping_whole(with_times(selection)), "split", "mask")
+    index = reader.index
+    if index.left_out:
+        logger.warning("%d rows of %s have no video.", len(index.left_out), index.name)
+    firsts = np.unique(index.first_sequences)
+    positions = index.sequences.starts[firsts]
+    cameras = {name: _camera(reader, name, positions) for name in reader.decodes}
+    found = {group_key: index.sequences.keys.take(firsts), **_lengths(reader, firsts, cameras)}
+    found["task"] = _tasks(index, positions)
+    for name, described in cameras.items():
+        found |= {f"{name}_{field}": described[field] for field in _CAMERA.names}
+    for name in selection.columns:
+        is_plain = not selection.is_media(name) and not is_blob_file_type(
+            query.table.field_dict[name].type
+        )
+        if is_plain and name not in (group_key, "task") and _is_constant(index, name):
+            found[f"{name}_column" if name in found else name] = index.take(name, positions)
+    return pa.table(found)
+
+
+def _camera(reader: RowReader, column: str, positions: Int64s) -> pa.Table:
+    """Describe the video of each episode's first row."""
+    index, problems = reader.index, []
+
+    def describe(video: int) -> dict[str, Any]:
+        if video == NULL:
+            return {}
+        try:
+            where = index.cells[column].videos[video]
+            if column in index.images:
+                height, width = reader.image_size(column, video)
+                return {"width": width, "height": height, "codec": "images", "has_sound": False}
+            table = reader.open_video(column, video).table
+            (height, width), codec = table.upright_size, table.packets.setup.codec
+            has_sound = reader.videos().sound_of(where).has_sound
+            return {"width": width, "height": height, "codec": codec, "has_sound": has_sound}
+        except (DecodeError, StorageError) as error:
+            problems.append(error)
+            return {}
+
+    videos, places = np.unique(index.locate(column, positions)[0], return_inverse=True)
+    if index.is_remote:
+        found = in_threads(describe, videos.tolist(), _OPENED_AT_ONCE)
+    else:
+        found = in_threads_if_slow(describe, videos.tolist())
+    if problems:
+        logger.warning(
+            "%d videos of %r cannot be read. One: %s", len(problems), column, problems[0]
+        )
+    return pa.Table.from_pylist(found, _CAMERA).take(places)
+
+
+def _lengths(reader: RowReader, firsts: Int64s, cameras: dict[str, pa.Table]) -> dict[str, Any]:
+    """Return `length`, `seconds` and `fps`: by the rows' timestamps, or else by the videos'."""
+    index = reader.index
+    counts, seconds = (
+        index.sequences.lengths.astype(float),
+        np.full(len(index.first_sequences), np.nan),
+    )
+    spans, times = seconds.copy(), clock_of(index)
+    videos = [name for name in cameras if name not in index.images]
+    clock: Clock | None = ColumnClock(index, times) if times else None
+    groups = [np.arange(len(counts))]
+    if clock is None and videos:
+        camera = index.selection.expand if index.selection.expand in videos else videos[0]
+        clock = VideoClock(reader, str(camera))
+        is_known = cameras[str(camera)]["codec"].is_valid().to_numpy(zero_copy_only=False)
+        is_known = is_known[firsts.searchsorted(index.first_sequences)]
+        groups = list(np.flatnonzero(is_known)[:, None])
+        counts[~is_known] = np.nan if index.whole_videos else counts[~is_known]
+    for own in groups if clock else ():
+        assert clock is not None
+        with contextlib.suppress(ValueError):  # Its rows do not run forward through one video.
+            bounds, frames = bounds_of(Spans(own), clock, _ROWS_AT_ONCE), clock.counts(own)
+            seconds[own], counts[own] = bounds[:, 1] - bounds[:, 0], frames
+            spans[own] = clock.at(own, frames[:, None] - 1)[:, 0] - bounds[:, 0]
+    length, steps, span, total = (
+        np.add.reduceat(each, firsts) for each in (counts, counts - 1, spans, seconds)
+    )
+    rates = [
+        whole_if_close(n / s) if s > 0 else None
+        for n, s in zip(steps.tolist(), span.tolist(), strict=True)
+    ]
+    return {
+        "length": pa.array(length, from_pandas=True).cast(pa.int64()),
+        "seconds": pa.array(total.round(6), from_pandas=True),
+        "fps": pa.array(rates, pa.float64()),
+    }
+
+
+def _tasks(index: FrameIndex, positions: Int64s) -> pa.Array:
+    if is_lerobot_table(index.selection.query.table):
+        return pa.array(task_texts(index).at(index, positions), pa.string())
+    if "task" in index.selection.loaded:
+        return index.take("task", positions)
+    return pa.nulls(len(positions), pa.string())
+
+
+def _is_constant(index: FrameIndex, column: str) -> bool:
+    if index.selection.expand:
+        return True
+    sequences = index.sequences
+    start, size = 0, _ROWS_AT_ONCE // 64  # Most columns differ at once.
+    while start < sequences.row_count:
+        positions = np.arange(start, min(start + size, sequences.row_count))
+        own = index.first_sequences[sequences.starts.searchsorted(positions, "right") - 1]
+        if not _are_equal(index.take(column, positions), index.take(column, sequences.starts[own])):
+            return False
+        start, size = start + size, _ROWS_AT_ONCE
+    return True
+
+
+def _are_equal(values: pa.Array, others: pa.Array) -> bool:
+    """As `equals`, for which NaN differs from itself."""
+    if values.equals(others):
+        return True
+    while is_array(values.type) and pc.list_value_length(values).equals(
+        pc.list_value_length(others)
+    ):
+        values, others = values.flatten(), others.flatten()
+    if not pa.types.is_floating(values.type) or not values.is_null().equals(others.is_null()):
+        return False
+    mine, theirs = (np.asarray(to_numpy(each.drop_null())) for each in (values, others))
+    return np.array_equal(mine, theirs, equal_nan=True)

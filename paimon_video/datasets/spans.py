@@ -1,0 +1,108 @@
+"""Which spans a clip dataset has: its episodes, or the segments that lie within them."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from paimon_video.arrays import Bools, Seconds
+from paimon_video.errors import DataError, EmptyError, report
+from paimon_video.sampling.clips import Spans
+from paimon_video.sampling.clock import Clock
+from paimon_video.table.index import FrameIndex
+from paimon_video.table.segments import Segments
+
+_SPANS_AT_ONCE = 128  # So that a clock which opens videos still remembers them all.
+_ROUNDING = 0.002  # Seconds. Matroska rounds its timestamps to milliseconds.
+_ROWS_LISTED = 50
+
+logger = logging.getLogger("paimon_video")
+
+
+def bounds_of(spans: Spans, clock: Clock, at_once: int = _SPANS_AT_ONCE) -> Seconds:
+    """Return the bounds of each span's sequence."""
+    distinct, places = np.unique(spans.sequences, return_inverse=True)
+    parts = [clock.bounds(distinct[n : n + at_once]) for n in range(0, len(distinct), at_once)]
+    return np.concatenate(parts)[places]
+
+
+@dataclass(frozen=True)
+class SegmentCheck:
+    """Names the segments that lie outside their videos."""
+
+    segments: Segments | None
+
+    def problems(self, spans: Spans, bounds: Seconds) -> Iterator[tuple[int, str]]:
+        for place in np.flatnonzero(bounds[:, 1] <= bounds[:, 0]) if self.segments else ():
+            assert spans.rows is not None
+            yield spans.rows.item(place), f"its video ends at {bounds[place, 1]:g} s"
+
+    def __call__(self, spans: Spans, bounds: Seconds) -> None:
+        if self.segments and (problems := list(self.problems(spans, bounds))):
+            raise _error(self.segments, problems)
+
+
+def segment_spans(
+    index: FrameIndex, segments: Segments, clock: Clock, is_measured: bool, skip_bad: bool
+) -> Spans:
+    """Unless `is_measured`, no video is opened, and a segment past its end is found when drawn."""
+    firsts, stops = index.sequences.of_groups(segments.groups(index.sequences.keys.type))
+    starts, ends = segments.bounds.T
+    faults: dict[str, Bools] = {
+        f"{index.name} has no such video among the rows read": firsts == stops,
+        "it must start at 0 or later, and before its end": ~((starts >= 0) & (starts < ends)),
+    }
+    found = {int(row): why for why, rows in faults.items() for row in np.flatnonzero(rows)}
+    rows = np.flatnonzero(~np.any(list(faults.values()), axis=0))
+    spans = Spans(firsts[rows], segments.bounds[rows], rows)
+    for place in np.flatnonzero(stops[rows] - firsts[rows] > 1):  # Its episode has gaps.
+        own = np.arange(firsts[rows[place]], stops[rows[place]])
+        spans.sequences[place] = own[
+            clock.bounds(own)[:-1, 1].searchsorted(starts[rows[place]], "right")
+        ]
+    if is_measured and len(rows):
+        found |= SegmentCheck(segments).problems(spans, spans.within(bounds_of(spans, clock)))
+    if not found:
+        return spans
+    error = _error(segments, sorted(found.items()))
+    if not skip_bad or len(found) == len(starts):
+        raise error
+    logger.warning("%d segments are left out:\n%s", len(found), str(error).rpartition("\n")[0])
+    return spans.take(~np.isin(rows, list(found)))
+
+
+def _error(segments: Segments, problems: list[tuple[int, str]]) -> Exception:
+    listed = [
+        (f"{segments.name_of(row)}: " if place < _ROWS_LISTED else "", DataError(why))
+        for place, (row, why) in enumerate(problems)
+    ]
+    return report(listed, "Mend these segments, or pass skip_bad=True to leave them out.")
+
+
+def long_enough(
+    index: FrameIndex,
+    segments: Segments | None,
+    spans: Spans,
+    clock: Clock,
+    seconds: float,
+    short: str,
+) -> Spans:
+    """Drop or refuse the spans that are shorter than a clip."""
+    lengths = np.diff(spans.within(bounds_of(spans, clock)), axis=1)[:, 0]
+    is_short = lengths < seconds - _ROUNDING
+    if not is_short.any():
+        return spans
+    first = int(is_short.argmax())
+    name = f"{index.group_key} {index.sequences.keys[spans.sequences[first]].as_py()!r}"
+    if segments is not None and spans.rows is not None:
+        name = segments.name_of(spans.rows.item(first))
+    problem = (
+        f"{is_short.sum():,} of {len(lengths):,} spans of {index.name} are shorter than a clip of "
+        f"{seconds:g} s. {name} has {lengths[first]:.3g} s."
+    )
+    if short == "error" or is_short.all():
+        kind = DataError if short == "error" else EmptyError
+        raise kind(f"{problem} Pass short='repeat' to fill clips up with the last frame.")
+    logger.warning("%s They are left out.", problem)
+    return spans.take(~is_short)

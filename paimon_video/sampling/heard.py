@@ -1,0 +1,48 @@
+"""Windows with the time of their sound."""
+
+from typing import Any
+
+import numpy as np
+
+from paimon_video.arrays import Int64s
+from paimon_video.rates import whole_if_close
+from paimon_video.sampling.clock import Clock
+from paimon_video.sampling.draws import Keys
+from paimon_video.sampling.samples import HasSequences, Heard, Rows, Samples
+
+_ROUNDING = 0.002  # Seconds. Matroska rounds its timestamps to milliseconds.
+
+
+class WithSound:
+    """The sound runs from the earliest frame of a window of `column` to the end of its latest."""
+
+    def __init__(self, windows: Samples, table: HasSequences, column: str, clock: Clock) -> None:
+        self._windows, self._table, self._column, self._clock = windows, table, column, clock
+        self.counts, self.offsets, self.stride = windows.counts, windows.offsets, windows.stride
+        self.together = windows.together
+
+    def __len__(self) -> int:
+        return len(self._windows)
+
+    def anchors(self, indices: Int64s) -> Int64s:
+        return self._windows.anchors(indices)
+
+    def settings(self) -> dict[str, Any]:
+        return self._windows.settings()
+
+    def rows(self, keys: Keys) -> Rows:
+        rows, clock, starts = self._windows.rows(keys), self._clock, self._table.sequences.starts
+        sequences = starts.searchsorted(rows.anchors, "right") - 1
+        firsts, counts = starts[sequences, None], clock.counts(sequences)[:, None]
+        bounds, offsets = clock.bounds(sequences), self.offsets[self._column]
+        last = clock.at(sequences, counts - 1)[:, 0]
+        spans = np.where(counts[:, 0] > 1, last - bounds[:, 0], bounds[:, 1] - bounds[:, 0])
+        steps = 1 / np.array(list(map(whole_if_close, np.maximum(counts[:, 0] - 1, 1) / spans)))
+        wanted = rows.anchors[:, None] - firsts + [min(offsets), max(offsets) + 1]
+        held = wanted.clip(0, counts - 1)
+        begins, ends = (clock.at(sequences, held) + (wanted - held) * steps[:, None]).T
+        # At a steady rate all windows get the same length, whatever the timestamps round off.
+        steady = (max(offsets) + 1 - min(offsets)) * steps
+        lengths = np.where(abs(ends - begins - steady) < _ROUNDING, steady, ends - begins)
+        shown = clock.at(sequences, rows.columns[self._column].positions - firsts)
+        return rows._replace(heard=Heard(self._column, shown, begins, lengths, bounds))
