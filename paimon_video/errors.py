@@ -4,6 +4,8 @@ import logging
 import re
 from collections.abc import Sequence
 
+from paimon_video.wording import counted
+
 _PROBLEMS_SHOWN = 50
 _SECRETS = re.compile(
     r"(://)[^/\s]+(?=@)|(://[^\s?]+\?)[^\s'\"]+"
@@ -87,6 +89,7 @@ def settle(
     """Raise all problems of an import at once, or warn of each if its `bad` items are skipped."""
     bad = len(problems) if bad is None else bad
     if problems and (not skip or bad == total):
-        raise report(problems, f"{bad} of {total} {what} are bad, so nothing was imported.")
+        summary = f"{bad} of {counted(total, what)} {'is' if bad == 1 else 'are'} bad"
+        raise report(problems, f"{summary}, so nothing was imported.")
     for origin, error in problems:
         logging.getLogger("paimon_video").warning("Skipped: %s%s", origin, error)

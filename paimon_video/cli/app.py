@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Exit, Option, Typer
 
+from paimon_video import wording
 from paimon_video.cli import terminal
 from paimon_video.cli.tables import (
     LOCATION_HELP,
@@ -74,6 +75,7 @@ def import_(
     allow_extra_frames: Annotated[
         bool, Option("--allow-extra-frames", help="LeRobot: accept videos longer than their rows.")
     ] = False,
+    leave_out: Annotated[list[str] | None, Option(help="LeRobot: a feature not to import.")] = None,
     ray: Annotated[bool, Option("--ray", help="LeRobot: work on the Ray cluster.")] = False,
     config: Config = None,
     as_json: Json = False,
@@ -87,6 +89,7 @@ def import_(
         "deep": deep,
         "allow_extra_frames": allow_extra_frames,
         "ray": ray,
+        "leave_out": leave_out or (),
     }
     flags = importing.VideoFlags(labels, decimal, encoding, text or [], bounds)
     report = importing.run(sources, location, options, skip_bad, flags, lerobot)
@@ -205,6 +208,7 @@ def transcode(
 
 def main() -> None:
     os.environ.setdefault("TQDM_DELAY", "1")  # Only long work gets a bar.
+    wording.for_terminal = True
     logger = logging.getLogger("paimon_video")
     logger.handlers, logger.propagate = [terminal.Warnings()], False
     logging.getLogger("pypaimon").setLevel(logging.CRITICAL)  # It logs each error that it raises.
@@ -212,7 +216,7 @@ def main() -> None:
     try:
         status = app(prog_name="paimon-video", standalone_mode=False)
     except (PaimonVideoError, OSError) as error:
-        terminal.say(f"error: {terminal.with_flags(str(error))}".split("\n"), is_error=True)
+        terminal.say(f"error: {error}".split("\n"), is_error=True)
         status = 1
     except Exception as error:
         if not hasattr(error, "format_message"):  # Typer's errors of usage have it.

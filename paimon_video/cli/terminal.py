@@ -2,20 +2,10 @@
 
 import json
 import logging
-import re
 import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
-
-_FLAGS = {
-    r"(decode=Decode\()?size=\(height, width\)\)?": "--size HEIGHTxWIDTH",
-    r"\b(task|fps|expand|decode|bounds)=(?=[ .,])": r"--\1",
-    r"allow_extra_frames=True": "--allow-extra-frames",
-    r"\.where\((.*?)\)": r"--where \1",
-    r", or pass (boundary='pad'|on_error='mask' to get zeros)": "",
-    r"options=\{'warehouse': \.\.\.\}": "a paimon.yaml",
-}
 
 
 def plain(value: object) -> str:
@@ -26,13 +16,6 @@ def plain(value: object) -> str:
         else letter
         for letter in str(value)
     )
-
-
-def with_flags(message: str) -> str:
-    """Turn advice about the library's arguments into advice about flags."""
-    for argument, flag in _FLAGS.items():
-        message = re.sub(argument, flag, message)
-    return message
 
 
 def say(lines: Iterable[str], *, is_error: bool = False) -> None:

@@ -30,6 +30,7 @@ from paimon_video.table.index import FrameIndex
 from paimon_video.table.location import Options
 from paimon_video.table.query import Query, Source
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, DecodeArgument
+from paimon_video.wording import advice
 
 logger = logging.getLogger("paimon_video")
 
@@ -196,7 +197,8 @@ def _windows(index: FrameIndex, shape: WindowShape, anchors: Any) -> Samples:
         raise DataError(
             f"No window fits in {index.name}: a window needs {max(high, 0) - min(low, 0) + 1} rows "
             f"(anchors every {shape.stride}), and the longest episode has "
-            f"{sequences.lengths.max()}. Shorten the window, or pass boundary='pad'."
+            f"{sequences.lengths.max()}. Shorten the window"
+            + advice(", or pass boundary='pad'.", ".")
         )
     if len(short := np.flatnonzero(windows.counts == 0)):
         logger.warning(

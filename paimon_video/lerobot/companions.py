@@ -17,7 +17,7 @@ from paimon_video.lerobot.meta import Meta, labels_table
 from paimon_video.lerobot.metadata import Companions
 from paimon_video.storage.errors import storage_errors
 from paimon_video.table.location import find_table
-from paimon_video.writing.destination import drop_if_unused
+from paimon_video.writing.destination import drop_if_unused, with_columns
 from paimon_video.writing.lock import commit_lock
 
 
@@ -59,6 +59,8 @@ def write_meta(
     for part, content in parts.items():
         if name := names.get(part):
             table = _created(catalog, name, content) if is_first else catalog.get_table(name)
+            if part == "episodes":
+                table = with_columns(catalog, name, content.schema).raw_table
             _overwrite(table, content, rows)
     change = SchemaChange.set_option(receipts.OPTION, json.dumps(entries))
     catalog.alter_table(names["info"], [change])
@@ -68,9 +70,7 @@ def _created(catalog: Any, name: str, content: pa.Table) -> Any:
     options = {"bucket": "-1"}
     if pandas := (content.schema.metadata or {}).get(b"pandas"):
         options[metadata.PANDAS_OPTION] = pandas.decode()
-    # A column without a value has no type, and Paimon's large strings are plain ones.
-    fields = [f.with_type(pa.string()) if pa.types.is_null(f.type) else f for f in content.schema]
-    schema = Schema.from_pyarrow_schema(pa.schema(fields), options=options)
+    schema = Schema.from_pyarrow_schema(content.schema.remove_metadata(), options=options)
     left = find_table(catalog, name)  # By an import that was cut off.
     if left is not None and left.raw_table.fields != schema.fields:
         catalog.drop_table(name)
@@ -80,8 +80,12 @@ def _created(catalog: Any, name: str, content: pa.Table) -> Any:
 
 def _overwrite(table: Any, content: pa.Table, rows: int) -> None:
     schema = PyarrowFieldParser.from_paimon_schema(table.fields)
-    if "__index_level_0__" in schema.names:  # What older LeRobots call a task's text.
+    if "__index_level_0__" in schema.names and content.num_columns == 2:
+        # That is what older LeRobots call a task's text.
         content = content.rename_columns([content.column_names[0], "__index_level_0__"])
+    for field in schema:
+        if field.name not in content.column_names:  # Added by an import that was cut off.
+            content = content.append_column(field, pa.nulls(len(content), field.type))
     builder = table.new_batch_write_builder().overwrite()
     with (
         contextlib.closing(builder.new_write()) as writer,

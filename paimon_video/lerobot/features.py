@@ -2,16 +2,17 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from paimon_video.errors import DataError
 from paimon_video.lerobot.depth import Depth
-from paimon_video.table.values import to_numpy
+from paimon_video.table.values import is_array, is_numeric, to_numpy
 
 Feature = dict[str, Any]
 Features = Mapping[str, Feature]
@@ -36,7 +37,23 @@ def of_kind(features: Features, *dtypes: str) -> list[str]:
 
 
 def numeric(features: Features) -> list[str]:
-    return of_kind(features, *_NUMBERS)
+    """Return the features that are numbers of a fixed shape."""
+    return [name for name in of_kind(features, *_NUMBERS) if None not in features[name]["shape"]]
+
+
+def is_known(feature: Feature) -> bool:
+    return feature["dtype"] in {*_NUMBERS, "image", "video", "language", "string"}
+
+
+def dtype_of(kind: pa.DataType | None) -> str | None:
+    """Return the dtype of a feature that is stored as `kind`, if it is numbers or text."""
+    if kind is None:
+        return None
+    while is_array(kind):
+        kind = kind.value_type
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        return "string"
+    return np.dtype(kind.to_pandas_dtype()).name if is_numeric(kind) else None
 
 
 def shape_of(feature: Feature) -> tuple[int, ...]:
@@ -48,15 +65,16 @@ def shape_of(feature: Feature) -> tuple[int, ...]:
 def language_type(name: str, call: pa.DataType) -> pa.DataType:
     """`call` is the type of a tool call, which is JSON text."""
     text = pa.string()
-    when = [("timestamp", pa.float32())] * (name == "language_persistent")
+    when = [("timestamp", pa.float32())] if name == "language_persistent" else []
     said = [("role", text), ("content", text), ("style", text)]
     return pa.list_(pa.struct([*said, *when, ("camera", text), ("tool_calls", pa.list_(call))]))
 
 
 def array_type(dtype: str, shape: tuple[int, ...]) -> pa.DataType:
-    kind = pa.from_numpy_dtype(np.dtype(dtype))
+    kind = pa.string() if dtype == "string" else pa.from_numpy_dtype(np.dtype(dtype))
+    is_open = dtype == "string" or None in shape
     for depth, size in enumerate(reversed(shape)):
-        kind = pa.list_(kind, -1 if depth else size)
+        kind = pa.list_(kind, -1 if depth or is_open else size)
     return kind
 
 
@@ -66,14 +84,12 @@ def _type_of(name: str, feature: Feature) -> pa.DataType:
         return pa.large_binary()
     if dtype == "language":
         return language_type(name, pa.string())
-    if dtype == "string" and not shape:
-        return pa.string()
-    if dtype in _NUMBERS:
+    if dtype in _NUMBERS or dtype == "string":
         return array_type(_WIDENED.get(dtype, dtype), shape)
     raise DataError(f"The feature {name!r} is {dtype} of shape {list(shape)}, which is not known.")
 
 
-def schema_of(features: Features) -> pa.Schema:
+def schema_of(features: Features, optional: Collection[str] = ()) -> pa.Schema:
     fields = []
     for name, feature in features.items():
         shape, names = (
@@ -81,7 +97,7 @@ def schema_of(features: Features) -> pa.Schema:
             for key in ("shape", "names")
         )
         description = f"LeRobot dtype={feature['dtype']}, shape={shape}, names={names}"
-        is_optional = feature["dtype"] == "language"
+        is_optional = feature["dtype"] == "language" or name in optional
         kind = _type_of(name, feature)
         fields.append(pa.field(name, kind, is_optional, {"description": description}))
     return pa.schema(fields)
@@ -97,22 +113,32 @@ def to_arrow(values: NDArray[Any], kind: pa.DataType) -> pa.Array:
     return pa.ListArray.from_arrays(np.arange(len(values) + 1) * values.shape[1], inner, kind)
 
 
-def conform(values: pa.Array, feature: Feature, kind: pa.DataType) -> pa.Array:
-    """Return what a Parquet file holds as `kind`, or raise a ValueError that says why not."""
+def conform(values: pa.Array, feature: Feature, field: pa.Field) -> pa.Array:
+    """Return what a Parquet file holds in the field's type, or raise an error that says why not."""
     values = getattr(values, "storage", values)  # Hugging Face's arrays are extension types.
-    if feature["dtype"] not in _NUMBERS:
-        if values.null_count and feature["dtype"] != "language":
-            raise ValueError("holds a NULL")
-        return values.cast(kind)
-    numbers, shape = to_numpy(values), shape_of(feature)
-    if numbers is None:
-        raise ValueError("holds a NULL, or values of different lengths")
-    if numbers.dtype.kind not in "biuf" or numbers.size != len(values) * math.prod(shape):
-        raise ValueError(
-            f"holds {numbers.dtype} of shape {list(numbers.shape[1:]) or [1]}, "
-            f"not {feature['dtype']} of shape {feature['shape']}"
-        )
-    return to_arrow(numbers.reshape(len(values), *shape), kind)
+    subject, shape = f"its column {field.name!r}", shape_of(feature)
+    wanted = f"{feature['dtype']} of shape {feature['shape']}"
+    if values.null_count and not field.nullable:
+        raise DataError(f"{subject} holds a NULL")
+    try:
+        if feature["dtype"] not in _NUMBERS or None in shape:
+            if is_array(values.type) and not is_array(field.type) and _are_single(values):
+                values = values.flatten()
+            return values.cast(field.type)
+        if not is_numeric(values.type):
+            raise DataError(f"{subject} holds {values.type}, not {wanted}")
+        if (numbers := to_numpy(values)) is None:
+            raise DataError(f"{subject} holds a NULL, or values of different lengths")
+        if numbers.size != len(values) * math.prod(shape):
+            found = f"{numbers.dtype} of shape {list(numbers.shape[1:]) or [1]}"
+            raise DataError(f"{subject} holds {found}, not {wanted}")
+        return to_arrow(numbers.reshape(len(values), *shape), field.type)
+    except pa.ArrowException as error:
+        raise DataError(f"{subject} holds {values.type} that does not fit {wanted}") from error
+
+
+def _are_single(lists: pa.Array) -> bool:
+    return bool(pc.list_value_length(lists).unique().to_pylist() == [1])
 
 
 def differences(ours: Features, theirs: Features) -> list[str]:
@@ -130,6 +156,6 @@ def differences(ours: Features, theirs: Features) -> list[str]:
         found += [
             f"{name!r} has {key} {mine[key]} in the table and {other[key]} in the dataset"
             for key in mine
-            if mine[key] != other[key]
+            if mine[key] != other[key] and (key != "names" or (mine[key] and other[key]))
         ]
     return found

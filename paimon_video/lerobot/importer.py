@@ -3,23 +3,27 @@
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pypaimon.multimodal.table import MultimodalTable
 
-from paimon_video.errors import ArgumentError, DataError, PaimonVideoError, settle
+from paimon_video import checks
+from paimon_video.errors import ArgumentError, DataError
 from paimon_video.lerobot import companions, metadata, receipts
 from paimon_video.lerobot import features as feature
+from paimon_video.lerobot.checking import Checked, Checking, check_episodes
 from paimon_video.lerobot.extension import Extension, Numbering
 from paimon_video.lerobot.fetch import local_copy
-from paimon_video.lerobot.layout import Dataset, SourceEpisode, read_dataset
+from paimon_video.lerobot.findings import Findings
+from paimon_video.lerobot.layout import Dataset, SourceEpisode
 from paimon_video.lerobot.meta import Meta
 from paimon_video.lerobot.row_index import index_for_pypaimon
-from paimon_video.lerobot.rows import RowReader, image_problems
-from paimon_video.lerobot.videos import Placed, place_videos
+from paimon_video.lerobot.rows import EpisodeRows
+from paimon_video.lerobot.survey import read_dataset
+from paimon_video.lerobot.videos import Placed
 from paimon_video.runtime.progress import with_progress
 from paimon_video.storage.errors import storage_errors
 from paimon_video.table.location import Location, Options, find_table, resolve
@@ -28,19 +32,11 @@ from paimon_video.table.snapshot import PinnedScan, snapshot_of
 from paimon_video.table.values import to_numpy
 from paimon_video.writing.commit import Properties, commit_staged, latest_snapshot, lost_race
 from paimon_video.writing.destination import create_table
-from paimon_video.writing.packs import Run
 from paimon_video.writing.spread import Spread, video_shares
 from paimon_video.writing.staging import Part, stage
 from paimon_video.writing.writer import next_episode, next_episode_note
 
 logger = logging.getLogger("paimon_video")
-
-
-class _Checked(NamedTuple):
-    dataset: Dataset
-    reader: RowReader
-    videos: list[dict[str, Placed]]  # For each episode.
-    receipts: list[receipts.Receipt]
 
 
 def import_lerobot(
@@ -55,45 +51,80 @@ def import_lerobot(
     skip_bad: bool = False,
     progress: bool = True,
     ray: bool = False,
+    leave_out: str | Iterable[str] = (),
 ) -> MultimodalTable:
-    """Add a v2.0, v2.1 or v3.0 dataset to the table at `location`, which is created if need be.
+    """Add a LeRobot v2.0, v2.1 or v3.0 dataset to a table, which is created if need be.
 
-    Episodes that the table has been given before are not added again.
+    Everything is checked first, nothing is re-encoded, and all rows appear in one commit. Metadata
+    that disagrees with the rows is mended, with a warning. Episodes that the table has been given
+    before are not added again.
 
     Args:
-        root: a folder, a URI, or a Hub repo id such as "lerobot/pusht".
+        root: a folder, a URI, or a Hub repo id such as "lerobot/pusht". A remote dataset is first
+            copied to `TMPDIR` or the Hub's cache.
+        location: the table's, as for `open_table`.
+        options: the catalog's options.
         revision: the Hub's branch, tag or commit. By default the tag of the newest format, as in
             LeRobot, and `main` if there is none.
         source_options: credentials for a URI, if they are not those in `options`.
-        deep: decode every frame, rather than those whose bytes look wrong.
-        allow_extra_frames: accept an episode with more video frames than rows.
-        skip_bad: leave bad episodes out, with a warning for each.
+        deep: decode every frame, rather than each episode's first and those whose bytes look wrong.
+        allow_extra_frames: accept an episode whose video goes on after its last row.
+        skip_bad: leave out bad episodes, and features that no episode has, with a warning for each.
+        progress: show a bar on standard error.
         ray: check and copy the videos on the Ray cluster, whose workers must see the dataset's
             folder and the table.
+        leave_out: features not to import. Their files need not exist.
+
+    Returns:
+        The table of frames.
+
+    Raises:
+        ValueError: episodes are bad, with a line for each, or the dataset does not fit the table.
+        OSError: a file is missing, or the table cannot be written.
+
+    Example:
+        >>> robot = pv.import_lerobot("my_dataset", "lake/default.db/one_camera", progress=False,
+        ...                           leave_out="observation.images.wrist")
+        >>> pv.episodes(robot)["length"].to_pylist()
+        [11, 7, 9]
     """
     catalog, name = resolve(location, options)
-    spread = Spread(ray, progress)
+    spread, findings = Spread(ray, progress), Findings()
+    left_out = checks.names(leave_out, "leave_out")
+    with local_copy(root, revision, source_options or options) as folder:
+        dataset = read_dataset(folder, str(root), left_out, skip_bad, findings)
+        checking = Checking(deep, allow_extra_frames, skip_bad, spread)
+        return add_dataset(catalog, name, dataset, findings, checking)
+
+
+def add_dataset(
+    catalog: Any,
+    name: str,
+    dataset: Dataset,
+    findings: Findings,
+    checking: Checking,
+    first_number: int | None = None,
+) -> MultimodalTable:
+    """`first_number` is the table's next episode as the caller last saw it, if that matters."""
     if "$" in name:
         raise ArgumentError(f"A LeRobot dataset cannot be imported into the branch {name}.")
-    with local_copy(root, revision, source_options or options) as folder:
-        dataset = read_dataset(folder, str(root))
-        table = find_table(catalog, name)
-        if table is not None:
-            _check_fit(table, dataset)
-        checked = _check(dataset, deep, allow_extra_frames, skip_bad, spread)
-        is_new = table is None
-        if table is None:
-            features, settings = (
-                dataset.meta.info["features"],
-                companions.options_for(catalog, name, dataset.meta),
-            )
-            videos = feature.of_kind(features, "video")
-            table = create_table(catalog, name, feature.schema_of(features), videos, settings)
-        try:
-            _write(table, checked, spread)
-        except BaseException:
-            companions.clean_up(table, is_new)
-            raise
+    table = find_table(catalog, name)
+    if table is not None:
+        _check_fit(table, dataset)
+    checked, is_new = check_episodes(dataset, findings, checking), table is None
+    if table is None:
+        features = dataset.meta.info["features"]
+        schema, videos = (
+            feature.schema_of(features, dataset.optional),
+            feature.of_kind(features, "video"),
+        )
+        settings = companions.options_for(catalog, name, dataset.meta)
+        table = create_table(catalog, name, schema, videos, settings)
+    try:
+        _write(table, checked, checking.spread, first_number)
+    except BaseException:
+        companions.clean_up(table, is_new)
+        raise
     index_for_pypaimon(table)
     return table
 
@@ -116,57 +147,18 @@ def _check_fit(table: MultimodalTable, dataset: Dataset) -> None:
         names = metadata.own_names(query.table).values()
         if absent := [name for name in names if find_table(table.catalog, name) is None]:
             found.append(f"its companions must be beside it, as {absent}")
+        required = [field.name for field in query.schema if not field.nullable]
+        if nulls := sorted(dataset.optional.intersection(required)):
+            found.append(f"{nulls} hold NULLs, which the table's columns cannot")
         if own["fps"] != info["fps"]:
             found.append(f"fps is {own['fps']} in the table and {info['fps']} in the dataset")
     if found:
         raise DataError(f"The dataset cannot be appended to {query.name}: {'; '.join(found)}.")
 
 
-def _check(
-    dataset: Dataset, deep: bool, allow_extra_frames: bool, skip_bad: bool, spread: Spread
-) -> _Checked:
-    info = dataset.meta.info
-    placed = place_videos(dataset, deep=deep, allow_extra_frames=allow_extra_frames, spread=spread)
-    checked = _Checked(dataset, RowReader(dataset), [], [])
-    digest = receipts.Digest(dataset.meta.labels)
-    problems: list[tuple[str, PaimonVideoError]] = []
-    good: list[int] = []
-    for place, episode in enumerate(
-        with_progress(dataset.episodes, spread.progress and "Checking")
-    ):
-        where, videos, earlier = f"episode {episode.number}", {}, len(problems)
-        for camera in sorted(episode.videos):
-            if isinstance(outcome := placed[episode.number, camera], Placed):
-                videos[camera] = outcome
-            else:
-                problems.append((f"{where}, {camera}: ", outcome))
-        try:
-            rows = checked.reader.rows(episode)
-        except PaimonVideoError as error:
-            problems.append((f"{where}: ", error))
-            continue
-        bad_images = image_problems(rows, feature.of_kind(info["features"], "image"), deep)
-        problems += [(f"{where}: ", DataError(problem)) for problem in bad_images]
-        if len(problems) > earlier:
-            continue
-        good.append(place)
-        checked.videos.append(videos)
-        checked.receipts.append(digest.add(rows, (video.digest for video in videos.values())))
-    total, frames = len(dataset.episodes), sum(episode.length for episode in dataset.episodes)
-    settle(problems, total, "episodes", skip_bad, bad=total - len(good))
-    if not problems and info.get("total_frames") != frames:
-        raise DataError(
-            f"meta/info.json counts {info.get('total_frames')} frames, and its episodes {frames}."
-        )
-    if not problems:
-        return checked
-    meta = dataset.meta._replace(episodes=dataset.meta.episodes.take(good))
-    meta = meta._replace(info={key: value for key, value in info.items() if key != "splits"})
-    kept = Dataset(dataset.root, meta, [dataset.episodes[place] for place in good], False)
-    return checked._replace(dataset=kept)
-
-
-def _write(table: MultimodalTable, checked: _Checked, spread: Spread) -> None:
+def _write(
+    table: MultimodalTable, checked: Checked, spread: Spread, first_number: int | None
+) -> None:
     dataset, query, doing = checked.dataset, Query.of(table), f"Cannot import into {table.name}"
     with storage_errors(doing):
         snapshot = snapshot_of(query.table)
@@ -175,10 +167,12 @@ def _write(table: MultimodalTable, checked: _Checked, spread: Spread) -> None:
             base = companions.read_meta(before := metadata.Companions(query.table, snapshot))
             entries = companions.read_receipts(before, rows_before)
             entries = entries or [receipts.entry(_receipt_of(query, base), rows_before)]
-    skipped = receipts.episodes_known(entries, checked.receipts)
+        if first_number is not None and next_episode(table) != first_number:
+            raise lost_race(table)
+    skipped = 0 if dataset.is_recorded else receipts.episodes_known(entries, checked.receipts)
     if skipped:
         logger.warning("%s was given %d of these episodes before.", table.name, skipped)
-    elif any(each.get("first") == checked.receipts[0].start for each in entries):
+    elif not dataset.is_recorded and checked.receipts[0].start in (e.get("first") for e in entries):
         logger.warning(
             "This dataset begins like one that %s was given before, but goes on differently. "
             "It is added whole, so episodes that both have are there twice.",
@@ -187,7 +181,7 @@ def _write(table: MultimodalTable, checked: _Checked, spread: Spread) -> None:
     if skipped == len(dataset.episodes):
         companions.clean_up(table, is_new=False)
         return
-    extension = Extension(dataset, base, skipped)
+    extension = Extension(dataset, base, skipped, checked.task_columns)
     if base is not None and next_episode(table) > extension.next_episode:
         raise DataError(
             f"{table.name} has episodes that its LeRobot metadata does not list, so new ones "
@@ -196,13 +190,13 @@ def _write(table: MultimodalTable, checked: _Checked, spread: Spread) -> None:
     new = list(zip(dataset.episodes, checked.videos, strict=True))[skipped:]
 
     writer = _Writer(query.table, query.schema, checked.reader, extension.numbering)
-    firsts = [extension.next_index, *(episode.length for episode, _ in new)]
+    firsts = [extension.next_index, *(episode.rows or 0 for episode, _ in new)]
     numbered = zip(itertools.count(extension.next_episode), itertools.accumulate(firsts), new)
     work = [_Work(episode, videos, number, first) for number, first, (episode, videos) in numbered]
 
     def parts() -> Iterator[Part]:
         for each in with_progress(work, spread.progress and "Writing"):
-            rows = extension.renumbered(checked.reader.rows(each.episode))
+            rows = extension.renumbered(each.episode, checked.reader.of(each.episode))
             yield _part(rows, each.videos, query.schema)
 
     def column(name: str) -> Iterator[Any]:
@@ -212,7 +206,7 @@ def _write(table: MultimodalTable, checked: _Checked, spread: Spread) -> None:
     def write_companions() -> Properties:
         if metadata.rows_of(snapshot_of(query.table)) != rows_before:
             raise lost_race(table)
-        rows = rows_before + sum(episode.length for episode, _ in new)
+        rows = rows_before + sum(firsts[1:])
         entry = receipts.entry(checked.receipts[-1], rows) | {"first": checked.receipts[0].start}
         companions.write_meta(table, extension.meta(column), rows, [*entries, entry])
         return next_episode_note(latest_snapshot(table), extension.next_episode)
@@ -224,6 +218,7 @@ def _write(table: MultimodalTable, checked: _Checked, spread: Spread) -> None:
     else:
         staged = [stage(query.table, parts())]
     commit_staged(table, [message for each in staged for message in each], write_companions)
+    extension.announce(table.name)
 
 
 class _Work(NamedTuple):
@@ -238,12 +233,12 @@ class _Writer(NamedTuple):
 
     table: Any
     schema: pa.Schema
-    reader: RowReader
+    reader: EpisodeRows
     numbering: Numbering
 
     def write(self, work: list[_Work]) -> list[Any]:
         def part(each: _Work) -> Part:
-            rows, _ = self.numbering(self.reader.rows(each.episode), each.number, each.first_index)
+            rows, _ = self.numbering(self.reader.of(each.episode), each.number, each.first_index)
             return _part(rows, each.videos, self.schema)
 
         return stage(self.table, map(part, work))
@@ -257,8 +252,7 @@ def _part(rows: pa.Table, videos: dict[str, Placed], schema: pa.Schema) -> Part:
             rows[f.name].cast(f.type) if f.name in given else pa.nulls(count, f.type) for f in plain
         ]
         rows = pa.Table.from_arrays(arrays, schema=plain)
-    runs = {name: [Run(video.file, video.first_frame, len(rows))] for name, video in videos.items()}
-    return Part(rows, runs)
+    return Part(rows, {name: video.runs for name, video in videos.items()})
 
 
 def _receipt_of(query: Query, meta: Meta) -> receipts.Receipt:

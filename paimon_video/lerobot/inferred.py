@@ -17,6 +17,7 @@ from paimon_video.storage.encoded import NULL
 from paimon_video.table.index import FrameIndex
 from paimon_video.table.times import clock_of, episode_rates
 from paimon_video.table.values import is_numeric
+from paimon_video.wording import argument
 
 _FIRST = np.zeros(1, np.int64)
 _JITTER = 0.025
@@ -61,7 +62,7 @@ def infer_fps(reader: RowReader) -> float:
         np.isnan(measured) | (np.abs(stated / measured - 1) < _JITTER), stated, measured
     )
     if np.isnan(rates).all():
-        raise DataError(f"The frame rate of {index.name} is not known. Pass fps=.")
+        raise DataError(f"The frame rate of {index.name} is not known. Pass {argument('fps')}.")
     ends = int(np.nanargmin(rates)), int(np.nanargmax(rates))
     if rates[ends[1]] > rates[ends[0]] * (1 + 2 * _JITTER):
         slow, fast = (
@@ -70,7 +71,7 @@ def infer_fps(reader: RowReader) -> float:
         )
         raise DataError(
             f"A LeRobot dataset has one rate, but in {index.name} {slow} fps and {fast}. "
-            "Select episodes of one rate, or pass fps= to play them all at that."
+            f"Select episodes of one rate, or pass {argument('fps')} to play them all at that."
         )
     return whole_if_close(float(np.nanmedian(rates)))
 

@@ -1,43 +1,51 @@
 """Read the metadata of a v2.0, v2.1 or v3.0 dataset, and give it all the form of v3.0."""
 
+import contextlib
 import json
-from collections import Counter
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from paimon_video import checks
+from paimon_video.arrays import Seconds
 from paimon_video.entries import Entries
-from paimon_video.errors import DataError, NotFoundError, PaimonVideoError
-from paimon_video.lerobot import features as feature
+from paimon_video.errors import DataError, PaimonVideoError, report
 from paimon_video.lerobot.fetch import inside
+from paimon_video.lerobot.findings import Findings
 from paimon_video.lerobot.meta import (
     FILES_PER_CHUNK,
+    MODALITY,
     V3_LAYOUT,
     Figures,
     Meta,
     merge,
     stats_columns,
+    v3_place,
 )
 from paimon_video.lerobot.metadata import labels_in
+from paimon_video.lerobot.parsing import read_json, read_json_lines, read_parquet
 
 
 class Segment(NamedTuple):
-    """Where an episode is said to lie in a video. With no `end`, it is the whole file."""
+    """Where an episode is said to lie in a video. With no `start`, it has the file to itself."""
 
     path: Path
-    start: float = 0.0
+    start: float | None = None
     end: float | None = None
 
 
 class SourceEpisode(NamedTuple):
     number: int
-    length: int
-    data: Path
+    length: int | None  # As listed.
+    data: tuple[Path, ...]
     videos: dict[str, Segment]
+    tasks: tuple[str, ...] = ()  # As listed.
+    rows: int | None = None  # As found in its files, if they can be read.
+    times: Seconds | None = None  # Its rows' timestamps, unless they just count frames from 0.
 
 
 class Dataset(NamedTuple):
@@ -45,88 +53,70 @@ class Dataset(NamedTuple):
     meta: Meta
     episodes: list[SourceEpisode]  # In the order of `meta.episodes`.
     has_own_stats: bool  # Whether it came with statistics of the whole.
+    is_v2: bool  # Then each episode has its own files.
+    left_out: frozenset[str] = frozenset()
+    optional: frozenset[str] = frozenset()  # The features that hold a NULL.
+    is_recorded: bool = False  # Whether it is raw episodes, whose numbers mean nothing yet.
 
 
-def read_dataset(root: Path, name: str) -> Dataset:
-    if not (root / "meta/info.json").is_file():
-        raise NotFoundError(f"{name} is no LeRobot dataset: it has no meta/info.json.")
-    try:
-        info = Entries(_json(root / "meta/info.json"), "meta/info.json")
-        version = str(info.values.get("codebase_version"))
-        if version not in ("v2.0", "v2.1", "v3.0"):
-            raise DataError(f"It has version {version}, and only v2.0, v2.1 and v3.0 are read.")
-        _check_info(info)
-        dataset = _read_v3(root, info) if version == "v3.0" else _read_v2(root, info)
-        _check_listing(dataset, info)
-    except FileNotFoundError as error:
-        raise NotFoundError(
-            f"The dataset {name} lacks the file {error.filename or error}."
-        ) from error
-    except PaimonVideoError as error:
-        raise type(error)(f"Cannot import {name}. {error}") from error
-    return dataset
-
-
-def _parsed(text: bytes, where: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)  # Bytes, so that it finds the encoding and drops a BOM.
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{where} is no JSON: {error}.") from error
-    if not isinstance(value, dict):
-        raise DataError(f"{where} is no JSON object.")
-    return value
-
-
-def _json(path: Path) -> dict[str, Any]:
-    return _parsed(path.read_bytes(), f"meta/{path.name}")
-
-
-def _json_lines(path: Path) -> Iterator[Entries]:
-    data = path.read_bytes()
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        data = data.decode("utf-16", "replace").encode()
-    for number, line in enumerate(data.splitlines(), 1):
-        if line.strip():
-            where = f"Line {number} of meta/{path.name}"
-            yield Entries(_parsed(line, where), where)
-
-
-def _parquet(path: Path) -> pa.Table:
-    with path.open("rb") as file:
-        try:
-            return pq.read_table(file)
-        except (pa.ArrowException, OSError) as error:
-            raise DataError(f"{path} is damaged: {error}") from error
-
-
-def _check_info(info: Entries) -> None:
+def read_layout(root: Path, leave_out: Collection[str], findings: Findings) -> Dataset:
+    info = read_json(root / "meta/info.json")
+    version = str(info.values.get("codebase_version"))
+    if not re.fullmatch(r"v?(2(\.[01])?|3(\.0)?)(\.\d+)?", version):
+        raise DataError(f"It has version {version}, and only v2.0, v2.1 and v3.0 are read")
     if info.number("fps") <= 0:
         raise info.wrong("fps", "a positive number")
     features = info.object("features")
-    for name in features.values:
-        described = features.object(name)
-        shape = described.values["shape"] = described.values.get("shape") or [1]
-        if not isinstance(shape, list) or not all(type(n) is int and 0 < n < 2**31 for n in shape):
-            raise DataError(f"The feature {name!r} has the shape {shape}.")
-        if described.of("dtype", str) == "video" and ("," in name or name != name.strip()):
-            raise DataError(f"{name!r} cannot name a video column.")
-        for key in ("info", "video_info"):
-            if described.values.get(key):
-                described.of(key, dict)
-    if missing := [name for name in feature.BOOKKEEPING if name not in features.values]:
-        raise DataError(f"meta/info.json lacks the features {missing}.")
-    feature.schema_of(features.values)
+    if not features.values:
+        raise DataError("meta/info.json lacks the features")
+    checks.known_columns(leave_out, features.values, "leave_out", "the dataset's features")
+    for name in features.values.keys() - leave_out:
+        _check_feature(name, features.object(name))
+    cameras = [
+        name
+        for name, described in features.values.items()
+        if name not in leave_out and described["dtype"] == "video"
+    ]
+    # The files' names say more than the version, which converters forget to change.
+    is_v2 = "{episode_index" in info.of("data_path", str)
+    dataset = (_read_v2 if is_v2 else _read_v3)(root, info, cameras, findings)
+    if (path := root / "meta/modality.json").exists():
+        dataset.meta.info[MODALITY] = read_json(path).values
+    return without(dataset, leave_out)
 
 
-def _check_listing(dataset: Dataset, info: Entries) -> None:
-    episodes = dataset.episodes
-    if twice := [n for n, count in Counter(e.number for e in episodes).items() if count > 1]:
-        raise DataError(f"The episodes {twice[:10]} are listed twice.")
-    if info.whole("total_episodes") != len(episodes):
-        raise DataError(
-            f"meta/info.json counts {info.whole('total_episodes')} episodes, "
-            f"but {len(episodes)} are listed."
-        )
+def without(dataset: Dataset, names: Collection[str]) -> Dataset:
+    """Return the dataset as if it had never had these features."""
+    if not names:
+        return dataset
+    meta = dataset.meta
+    features = {name: each for name, each in meta.info["features"].items() if name not in names}
+    prefixes = tuple(f"{kind}/{name}/" for name in names for kind in ("stats", "videos"))
+    meta = Meta(
+        meta.info | {"features": features},
+        {name: figures for name, figures in meta.stats.items() if name not in names},
+        meta.episodes.select([n for n in meta.episodes.column_names if not n.startswith(prefixes)]),
+        {kind: texts for kind, texts in meta.labels.items() if f"{kind}_index" not in names}
+        | {"task": meta.labels["task"]},
+    )
+    episodes = [
+        each._replace(videos={key: at for key, at in each.videos.items() if key not in names})
+        for each in dataset.episodes
+    ]
+    return dataset._replace(meta=meta, episodes=episodes, left_out=dataset.left_out | {*names})
+
+
+def _check_feature(name: str, described: Entries) -> None:
+    shape = described.values.get("shape") or [1]
+    sizes = [None if n in (-1, 0) else n for n in (shape if isinstance(shape, list) else [shape])]
+    if not all(size is None or (type(size) is int and 0 < size < 2**31) for size in sizes):
+        raise DataError(f"The feature {name!r} has the shape {shape}")
+    described.values["shape"] = sizes
+    if described.of("dtype", str) == "video" and ("," in name or name != name.strip()):
+        raise DataError(f"{name!r} cannot name a video column")
+    for key in ("info", "video_info"):
+        if described.values.get(key):
+            described.of(key, dict)
 
 
 def _path(root: Path, info: Entries, template: str, **fields: object) -> Path:
@@ -139,114 +129,186 @@ def _path(root: Path, info: Entries, template: str, **fields: object) -> Path:
         raise info.wrong(template, f"a path that names only {', '.join(fields)}") from None
 
 
-def _read_v3(root: Path, info: Entries) -> Dataset:
-    files = sorted((root / "meta/episodes").glob("*/*.parquet"))
-    if not files:
-        raise DataError("It has no Parquet files in meta/episodes.")
-    try:
-        table = pa.concat_tables(map(_parquet, files), promote_options="permissive")
-    except pa.ArrowException as error:
-        raise DataError(f"The files in meta/episodes do not go together: {error}") from error
+def _listed(row: Entries, data: Path, videos: dict[str, Segment]) -> SourceEpisode:
+    length = None if row.values.get("length") is None else row.whole("length")
+    tasks = row.values.get("tasks")
+    texts = tuple(t for t in (tasks if isinstance(tasks, list) else [tasks]) if isinstance(t, str))
+    return SourceEpisode(row.whole("episode_index"), length, (data,), videos, texts)
+
+
+def _require_any(episodes: Collection[Any], findings: Findings) -> None:
+    if not episodes and findings.problems:
+        raise report(findings.problems, "So no episode is listed")
+    if not episodes:
+        raise DataError("It lists no episodes")
+
+
+def _read_v3(root: Path, info: Entries, cameras: list[str], findings: Findings) -> Dataset:
+    table = _episode_table(root, findings)
+    info.values["codebase_version"] = "v3.0"
 
     def path(template: str, row: Entries, prefix: str, **more: str) -> Path:
-        place = {key: row.whole(f"{prefix}/{key}") for key in ("chunk_index", "file_index")}
-        return _path(root, info, template, **place, **more)
+        place = {key: row.values.get(f"{prefix}/{key}") for key in ("chunk_index", "file_index")}
+        if prefix != "data" or None not in place.values():  # Rows are found without it.
+            place = {key: row.whole(f"{prefix}/{key}") for key in place}
+        return _path(root, info, template, **{key: n or 0 for key, n in place.items()}, **more)
 
-    features, episodes = info.any("features"), []
+    def segment(row: Entries, key: str) -> Segment:
+        prefix = f"videos/{key}"
+        has_end = row.values.get(f"{prefix}/to_timestamp") is not None
+        end = row.number(f"{prefix}/to_timestamp") if has_end else None
+        file = path("video_path", row, prefix, video_key=key)
+        return Segment(file, row.number(f"{prefix}/from_timestamp"), end)
+
+    _path(root, info, "data_path", chunk_index=0, file_index=0)  # A bad template fails once.
+    if cameras:
+        _path(root, info, "video_path", chunk_index=0, file_index=0, video_key=cameras[0])
+    cameras = [key for key in cameras if f"videos/{key}/from_timestamp" in table.column_names]
+    found: dict[int, tuple[int, SourceEpisode]] = {}
+    doubled = set()
     plain = [name for name in table.column_names if not name.startswith("stats/")]
     for place, values in enumerate(table.select(plain).to_pylist()):
-        number = Entries(values, f"Row {place} of meta/episodes").whole("episode_index")
-        row = Entries(values, f"Episode {number} in meta/episodes")
-        videos = {
-            key: Segment(
-                path("video_path", row, f"videos/{key}", video_key=key),
-                *(row.number(f"videos/{key}/{end}_timestamp") for end in ("from", "to")),
-            )
-            for key in feature.of_kind(features, "video")
-        }
-        data = path("data_path", row, "data")
-        episodes.append(SourceEpisode(number, row.whole("length"), data, videos))
-    if not episodes:
-        raise DataError("It has no episodes.")
-    episodes.sort(key=lambda episode: episode.number)
-    labels = {
-        kind: labels_in(_parquet(root / f"meta/{kind}s.parquet"), kind)
-        for kind in ("task", "subtask")
-        if f"{kind}_index" in features
-    }
-    stats = _own_stats(root)
-    meta = Meta(dict(info.values), stats, table.sort_by("episode_index"), labels)
-    return Dataset(root, meta, episodes, bool(stats))
+        with findings.noting_problems():
+            number = Entries(values, f"Row {place} of meta/episodes").whole("episode_index")
+            row = Entries(values, f"Episode {number} in meta/episodes")
+            videos = {key: segment(row, key) for key in cameras}
+            episode = _listed(row, path("data_path", row, "data"), videos)
+            if number not in found:
+                found[number] = place, episode
+            elif found[number][1].videos == episode.videos:
+                findings.mend("an episode is listed twice", number)
+            else:
+                doubled.add(number)
+    for number in sorted(doubled):
+        del found[number]
+        error = DataError("it is listed twice, at different places in the videos")
+        findings.problems.append((f"episode {number}: ", error))
+    _require_any(found, findings)
+    places, episodes = zip(*(found[number] for number in sorted(found)), strict=True)
+    labels = {"task": _labels(root, "task", findings)}
+    if "subtask_index" in info.any("features") and (root / "meta/subtasks.parquet").exists():
+        labels["subtask"] = _labels(root, "subtask", findings)
+    stats = _own_stats(root, findings)
+    meta = Meta(dict(info.values), stats, table.take(list(places)), labels)
+    return Dataset(root, meta, list(episodes), bool(stats), is_v2=False)
 
 
-def _own_stats(root: Path) -> dict[str, Figures]:
-    path = root / "meta/stats.json"
-    return _checked_stats(Entries(_json(path), "meta/stats.json")) if path.exists() else {}
+def _episode_table(root: Path, findings: Findings) -> pa.Table:
+    parts = []
+    for path in parquet_files(root / "meta/episodes"):
+        with findings.noting_problems():
+            parts.append(read_parquet(path))
+    _require_any(parts, findings)
+    try:
+        table = pa.concat_tables(parts, promote_options="permissive")
+    except pa.ArrowException:
+        table = as_table([row for part in parts for row in part.to_pylist()])
+    for place, field in enumerate(table.schema):
+        # pandas makes floats of whole numbers in a column that ever had a NULL.
+        if pa.types.is_floating(field.type) and field.name.endswith(("_index", "length")):
+            with contextlib.suppress(pa.ArrowInvalid):
+                table = table.set_column(place, field.name, table[place].cast(pa.int64()))
+    return table
+
+
+def parquet_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*.parquet") if not path.name.startswith("."))
+
+
+def _labels(root: Path, kind: str, findings: Findings) -> dict[int, str]:
+    """Return the text of each task or subtask. Without a list, the episodes may still name them."""
+    pairs: list[tuple[int, Any]] = []
+    if (path := root / f"meta/{kind}s.parquet").exists():
+        with findings.noting_problems():
+            pairs = labels_in(read_parquet(path), kind)
+    elif (path := path.with_suffix(".jsonl")).exists():
+        for line in read_json_lines(path, findings):
+            with findings.noting_problems():
+                pairs.append((line.whole(f"{kind}_index"), line.any(kind)))
+    texts = {number: text for number, text in pairs if isinstance(text, str)}
+    for number, text in pairs:
+        if isinstance(text, str) and text != texts[number]:
+            findings.mend(f"{kind} {number} is both {text!r} and {texts[number]!r}, which counts")
+    return dict(sorted(texts.items()))
+
+
+def _own_stats(root: Path, findings: Findings) -> dict[str, Figures]:
+    if (path := root / "meta/stats.json").exists():
+        with findings.noting_problems():
+            return _checked_stats(read_json(path))
+    return {}
 
 
 def _checked_stats(stats: Entries) -> dict[str, Figures]:
-    for name in stats.values:
-        figures = stats.object(name)
+    given = {name: stats.object(name) for name, value in stats.values.items() if value}
+    for figures in given.values():
         for key, value in figures.values.items():
             try:
-                is_numeric = value is None or np.asarray(value).dtype.kind in "biuf"
-            except ValueError:  # Its lists differ in length.
-                is_numeric = False
-            if not is_numeric:
-                raise figures.wrong(key, "an array of numbers")
-    return dict(stats.values)
+                np.asarray(value, float)
+            except (TypeError, ValueError, OverflowError):
+                raise figures.wrong(key, "an array of numbers") from None
+    return {name: figures.values for name, figures in given.items()}
 
 
-def _read_v2(root: Path, info: Entries) -> Dataset:
-    cameras = feature.of_kind(info.any("features"), "video")
-    listed = sorted(_json_lines(root / "meta/episodes.jsonl"), key=_episode_number)
-    if not listed:
-        raise DataError("It has no episodes.")
+def _read_v2(root: Path, info: Entries, cameras: list[str], findings: Findings) -> Dataset:
+    lines: dict[int, Entries] = {}
+    for line in read_json_lines(root / "meta/episodes.jsonl", findings):
+        with findings.noting_problems():
+            if (number := line.whole("episode_index")) in lines:
+                findings.mend("an episode is listed twice, and its last line counts", number)
+            _listed(line, root, {})
+            lines[number] = line
+    _require_any(lines, findings)
     each_stats = {}
     if (path := root / "meta/episodes_stats.jsonl").exists():
-        lines = _json_lines(path)
-        each_stats = {_episode_number(n): _checked_stats(n.object("stats")) for n in lines}
+        for line in read_json_lines(path, findings):
+            with findings.noting_problems():
+                if line.values.get("stats"):
+                    each_stats[line.whole("episode_index")] = _checked_stats(line.object("stats"))
+    has_size = info.values.get("chunks_size") is not None
+    chunk_size = info.whole("chunks_size", 1) if has_size else FILES_PER_CHUNK
     episodes, rows = [], []
-    for line in listed:
-        number, length = _episode_number(line), line.whole("length")
-        place = {"episode_chunk": number // info.whole("chunks_size", 1), "episode_index": number}
+    for number, line in sorted(lines.items()):
+        place = {"episode_chunk": number // chunk_size, "episode_index": number}
         videos = {
             key: Segment(_path(root, info, "video_path", **place, video_key=key)) for key in cameras
         }
-        data = _path(root, info, "data_path", **place)
-        episodes.append(SourceEpisode(number, length, data, videos))
-        row = {"episode_index": number, "tasks": [], **line.values}
-        chunk, file = divmod(number, FILES_PER_CHUNK)
-        for prefix in ("data", *(f"videos/{key}" for key in cameras)):
-            row |= {f"{prefix}/chunk_index": chunk, f"{prefix}/file_index": file}
-            if prefix != "data":
-                row[f"{prefix}/from_timestamp"] = 0.0
-                row[f"{prefix}/to_timestamp"] = length / info.number("fps")
-        row |= stats_columns(each_stats.get(number, {}))
-        rows.append(row | {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0})
+        episodes.append(episode := _listed(line, _path(root, info, "data_path", **place), videos))
+        row = {"episode_index": number, "tasks": [], **line.values} | v3_place("data/", number)
+        for key in cameras:
+            row |= v3_place(f"videos/{key}/", number)
+            row[f"videos/{key}/from_timestamp"] = 0.0
+            row[f"videos/{key}/to_timestamp"] = (episode.length or 0) / info.number("fps")
+        rows.append(row | stats_columns(each_stats.get(number, {})) | v3_place("meta/episodes/", 0))
 
     # In v2.1 a stats.json is a leftover, which LeRobot ignores too.
-    parts = [(each_stats[e.number], e.length) for e in episodes if e.number in each_stats]
-    stats = {} if parts else _own_stats(root)
-    for name in parts[0][0] if parts else ():
-        known = [(figures[name], max(length, 1)) for figures, length in parts if name in figures]
-        stats[name] = merge(name, *zip(*known, strict=True))
-    lines = _json_lines(root / "meta/tasks.jsonl")
-    tasks = {line.whole("task_index"): line.any("task") for line in lines}
+    parts = [(each_stats[e.number], e.length or 1) for e in episodes if e.number in each_stats]
+    stats = _merged(parts) if parts else _own_stats(root, findings)
     kept = {k: v for k, v in info.values.items() if k not in ("total_chunks", "total_videos")}
-    meta = Meta(kept | V3_LAYOUT, stats, _as_table(rows), {"task": dict(sorted(tasks.items()))})
-    return Dataset(root, meta, episodes, False)
+    meta = Meta(kept | V3_LAYOUT, stats, as_table(rows), {"task": _labels(root, "task", findings)})
+    return Dataset(root, meta, episodes, has_own_stats=False, is_v2=True)
 
 
-def _episode_number(line: Entries) -> int:
-    return line.whole("episode_index")
+def _merged(parts: list[tuple[dict[str, Figures], int]]) -> dict[str, Figures]:
+    stats = {}
+    for name in parts[0][0]:
+        known = [(figures[name], length) for figures, length in parts if name in figures]
+        with contextlib.suppress(DataError):  # A feature of open length has none of the whole.
+            stats[name] = merge(name, *zip(*known, strict=True))
+    return stats
 
 
-def _as_table(rows: list[dict[str, Any]]) -> pa.Table:
-    columns = {}
+def as_table(rows: Iterable[dict[str, Any]]) -> pa.Table:
+    """A column whose values have no one type holds them as JSON."""
+    rows, columns = list(rows), {}
     for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row.get(name) for row in rows]
         try:
-            columns[name] = pa.array([row.get(name) for row in rows])
-        except (pa.ArrowException, OverflowError) as error:
-            raise DataError(f"Its episodes give values of different kinds as {name!r}.") from error
+            columns[name] = pa.array(values)
+        except (pa.ArrowException, OverflowError):
+            columns[name] = pa.array([as_json(value) for value in values], pa.string())
     return pa.table(columns)
+
+
+def as_json(value: Any) -> str | None:
+    return None if value is None else json.dumps(value, ensure_ascii=False, default=str)

@@ -22,6 +22,8 @@ V3_LAYOUT: dict[str, Any] = {
     "video_path": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
 }
 
+MODALITY = "paimon-video.modality"  # In a table's info: the content of GR00T's meta/modality.json.
+
 Figures = dict[str, Any]  # One feature's statistics, as lists.
 
 
@@ -37,9 +39,35 @@ class Meta(NamedTuple):
         pq.write_table(self.episodes, folder / "episodes/chunk-000/file-000.parquet")
         for kind, texts in self.labels.items():
             pq.write_table(labels_table(kind, texts), folder / f"{kind}s.parquet")
-        for name, value in (("stats", self.stats), ("info", self.info)):
+        self.write_json(folder)
+
+    def write_json(self, folder: Path) -> None:
+        info = {key: value for key, value in self.info.items() if key != MODALITY}
+        files = {"stats": self.stats, "info": info, "modality": self.info.get(MODALITY)}
+        for name, value in files.items():
             if value:
                 (folder / f"{name}.json").write_text(json.dumps(value, indent=4))
+
+
+def v3_place(prefix: str, number: int) -> dict[str, int]:
+    """Return the columns that name the file of that number."""
+    chunk, file = divmod(number, FILES_PER_CHUNK)
+    return {f"{prefix}chunk_index": chunk, f"{prefix}file_index": file}
+
+
+def task_columns(info: Mapping[str, Any]) -> list[str]:
+    """Return the features besides `task_index` that may hold task numbers, as GR00T's do."""
+    declared = info.get(MODALITY, {}).get("annotation")
+    entries = declared.values() if isinstance(declared, dict) else ()
+    named = [entry.get("original_key") for entry in entries if isinstance(entry, dict)]
+    return [
+        name
+        for name, described in info["features"].items()
+        if (name.startswith("annotation.") or name in named)
+        and name != "task_index"
+        and "int" in described["dtype"]
+        and None not in described["shape"]
+    ]
 
 
 def labels_table(kind: str, texts: Mapping[int, str]) -> pa.Table:

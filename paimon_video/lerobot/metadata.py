@@ -13,6 +13,7 @@ from paimon_video.table.location import find_table
 from paimon_video.table.query import Query
 from paimon_video.table.snapshot import PinnedScan
 from paimon_video.table.tags import tagged
+from paimon_video.writing.rows import stored_type
 
 PARTS = ("info", "stats", "episodes", "tasks", "subtasks")
 PANDAS_OPTION = "pypaimon.lerobot.pandas-metadata"
@@ -21,7 +22,7 @@ PANDAS_OPTION = "pypaimon.lerobot.pandas-metadata"
 # the count of frame rows that it describes, and hold only once the frames table has reached it.
 ROWS_PROPERTY = "paimon-video.frame-rows"
 
-_DESCRIPTION = re.compile(r"LeRobot dtype=(\w+), shape=(\[[\d,]*\])")
+_DESCRIPTION = re.compile(r"LeRobot dtype=(\w+), shape=(\[[\w,]*\])")
 
 
 def option_of(part: str) -> str:
@@ -129,21 +130,21 @@ class Companions:
     def labels(self, kind: str) -> dict[int, str]:
         """Return the text of each "task" or "subtask" by its index."""
         rows = self.read(f"{kind}s")
-        return labels_in(rows, kind) if rows else {}
+        return dict(sorted(labels_in(rows, kind), key=lambda pair: pair[0])) if rows else {}
 
 
-def label_column(rows: pa.Table, kind: str) -> str:
-    """LeRobot keeps the text in a pandas index, which has had several names."""
+def labels_in(rows: pa.Table, kind: str) -> list[tuple[int, Any]]:
+    """Return each number with its text, whichever of the two pandas kept as its index."""
     index = (rows.schema.pandas_metadata or {}).get("index_columns", [])
-    names = [name for name in (*index, kind, "__index_level_0__") if name in rows.column_names]
-    if not names or f"{kind}_index" not in rows.column_names:
-        raise DataError(f"The {kind}s need the columns {kind}_index and {kind}.")
-    return str(names[0])
-
-
-def labels_in(rows: pa.Table, kind: str) -> dict[int, str]:
-    texts = rows[label_column(rows, kind)].to_pylist()
-    numbers = rows[f"{kind}_index"].to_pylist()
-    if not all(type(number) is int for number in numbers):
-        raise DataError(f"The {kind}s need a whole number as each {kind}_index.")
-    return dict(sorted(zip(numbers, texts, strict=True), key=lambda pair: pair[0]))
+    texts = [f.name for f in rows.schema if pa.types.is_string(stored_type(f.type))]
+    preferred = [name for name in (*index, kind, "__index_level_0__") if name in texts]
+    if not preferred and len(texts) != 1:
+        raise DataError(f"The {kind}s have no column {kind!r} with their texts")
+    numbers: Any = range(len(rows))  # LeRobot itself goes by position.
+    if f"{kind}_index" in rows.column_names:
+        numbers = rows[f"{kind}_index"].to_pylist()
+    elif ranges := [n for n in index if isinstance(n, dict) and n["name"] == f"{kind}_index"]:
+        numbers = range(ranges[0]["start"], ranges[0]["stop"], ranges[0]["step"])
+    if not all(isinstance(n, int | float) and n % 1 == 0 for n in numbers):
+        raise DataError(f"The {kind}s need a whole number as each {kind}_index")
+    return list(zip(map(int, numbers), rows[(preferred or texts)[0]].to_pylist(), strict=False))

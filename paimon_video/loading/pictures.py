@@ -19,6 +19,7 @@ from paimon_video.loading.values import Padding
 from paimon_video.options import Audio
 from paimon_video.sampling.samples import ColumnRows, Heard
 from paimon_video.storage.encoded import NULL
+from paimon_video.wording import advice
 
 Types = list[PictureType | None]  # For each sample of a batch; None if it has no picture.
 
@@ -106,7 +107,7 @@ class Pictures:
         return DataError(
             f"Frames that go together differ in resolution or type, {what}, at "
             f"{self._describe(sample * self._target.length + step)}. "
-            "Pass decode=Decode(size=(height, width))."
+            f"Pass {advice('decode=Decode(size=(height, width))', '--size HEIGHTxWIDTH')}."
         )
 
     def _describe(self, slot: int) -> str:
@@ -130,7 +131,8 @@ class Pictures:
     def _mark_bad(self, slots: list[int], reason: str) -> None:
         problem = f"Cannot decode {self._describe(slots[0])}: {reason}"
         if not self._reader.masking:
-            raise DecodeError(f"{problem}. Filter it out, or pass on_error='mask' to get zeros.")
+            masking = advice(", or pass on_error='mask' to get zeros")
+            raise DecodeError(f"{problem}. Filter it out{masking}.")
         self._reader.log_once(self._column, self._videos.item(slots[0]), problem)
         self.is_bad.ravel()[slots] = True
 

@@ -36,6 +36,7 @@ from paimon_video.table.index import FrameIndex
 from paimon_video.table.selection import Selection
 from paimon_video.table.sequences import Gaps
 from paimon_video.table.snapshot import PinnedScan
+from paimon_video.wording import advice
 
 DECODER_MEMORY = 256 << 20
 MAX_OPEN_FILES = 32
@@ -254,7 +255,8 @@ class RowReader:
             if found is None:
                 raise DecodeError(
                     f"No frame of the column {column!r} of {self.index.name} can be decoded, "
-                    "so their size is unknown. Pass decode=Decode(size=(height, width))."
+                    "so their size is unknown. "
+                    f"Pass {advice('decode=Decode(size=(height, width))', '--size HEIGHTxWIDTH')}."
                 )
             self._usual_types[column] = found
         return self._usual_types[column]

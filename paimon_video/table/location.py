@@ -16,6 +16,7 @@ from paimon_video.errors import (
 )
 from paimon_video.storage.errors import storage_errors
 from paimon_video.storage.paths import absolute, has_credentials, is_uri
+from paimon_video.wording import advice
 
 Location = str | os.PathLike[str]
 Options = Mapping[str, str] | None
@@ -71,7 +72,7 @@ def resolve(location: Location, options: Options) -> tuple[Any, str]:
     else:
         raise ArgumentError(
             f"Cannot find the table {text!r}. Give <warehouse>/<database>.db/<table>, or "
-            "'database.table' with options={'warehouse': ...}."
+            "'database.table' with " + advice("options={'warehouse': ...}.", "a paimon.yaml.")
         )
     warehouse = os.fspath(settings.get("warehouse", ""))
     if warehouse and settings.get("metastore", "filesystem") == "filesystem":

@@ -12,6 +12,7 @@ from paimon_video.options import Decode, DepthScale
 from paimon_video.storage.paths import AllowedPaths, PathRules
 from paimon_video.table.query import Query
 from paimon_video.table.values import is_array
+from paimon_video.wording import argument
 
 GROUP_KEY, ORDER_KEY = "episode_index", "frame_index"
 
@@ -81,7 +82,7 @@ def select(
     """
     known, owner = query.columns, f"the table {query.name}"
     if expand is None:
-        hint = " If each row holds a whole video, pass expand=."
+        hint = f" If each row holds a whole video, pass {argument('expand')}."
         checks.known_columns([order_key], known, "order_key", owner, hint)
     else:
         checks.known_columns([expand], known, "expand", owner)
@@ -122,7 +123,9 @@ def _decodes(
     shared = decode if isinstance(decode, Decode) else Decode()
     named = {} if isinstance(decode, Decode) else checks.column_mapping(decode, columns, "decode")
     if expand in query.video_columns:
-        raise ArgumentError(f"{expand!r} of {query.name} has a row for each frame; drop expand=.")
+        raise ArgumentError(
+            f"{expand!r} of {query.name} has a row for each frame; drop {argument('expand')}."
+        )
     if expand is not None:
         _check_stored(query, expand, Decode(), expand)
     decodes = {
@@ -155,4 +158,6 @@ def _check_stored(query: Query, column: str, options: Decode, expand: str | None
     if (numbers := options.frame_column) is not None:
         checks.known_columns([numbers], query.columns, "frame_column", f"the table {query.name}")
         if expand is not None or not pa.types.is_integer(query.schema.field(numbers).type):
-            raise ArgumentError("frame_column takes a column of integers, and no expand=.")
+            raise ArgumentError(
+                f"frame_column takes a column of integers, and no {argument('expand')}."
+            )

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from paimon_video.arrays import Int64s
 from paimon_video.errors import DataError
+from paimon_video.wording import advice
 
 # "anything" is for looking at a faulty table: duplicates and unreadable records pass too.
 Gaps = Literal["error", "split", "anything"]
@@ -134,7 +135,8 @@ class SequencesBuilder:
             if values.null_count:
                 raise DataError(
                     f"The key {name!r} of {self._table_name} is null in some rows. "
-                    f"Leave them out with .where('{name} IS NOT NULL')."
+                    "Leave them out with "
+                    + advice(f".where('{name} IS NOT NULL').", f"--where '{name} IS NOT NULL'.")
                 )
         if not pa.types.is_integer(orders.type):
             raise DataError(

@@ -20,6 +20,7 @@ from paimon_video.storage.encoded import NULL
 from paimon_video.storage.errors import storage_errors
 from paimon_video.storage.scratch import scratch_folder
 from paimon_video.transcoding.encoder import Encoding, Loss
+from paimon_video.wording import advice
 from paimon_video.writing.files import VideoFile, check_video
 from paimon_video.writing.packs import Run
 from paimon_video.writing.staging import Part, stage
@@ -83,7 +84,8 @@ class Job:
             part = read_rows(self.reader, [column], rows, follows=True)[column].numpy()
             if (shape := shape or part.shape[1:]) != part.shape[1:]:
                 where = self.reader.index.describe(column, int(positions[start]))
-                raise DataError(f"The resolution changes near {where}. Pass size=(height, width).")
+                size = advice("size=(height, width)", "--size HEIGHTxWIDTH")
+                raise DataError(f"The resolution changes near {where}. Pass {size}.")
             yield from part[:, :1] if self.reader.decodes[column].mode == "raw" else part
 
 

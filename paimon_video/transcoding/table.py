@@ -30,6 +30,7 @@ from paimon_video.table.selection import GROUP_KEY, ORDER_KEY
 from paimon_video.table.times import TIME_COLUMN, episode_rates, has_times
 from paimon_video.transcoding.encoder import Encoding, Loss
 from paimon_video.transcoding.job import Job
+from paimon_video.wording import argument
 from paimon_video.writing.commit import commit_staged, latest_snapshot, lost_race
 from paimon_video.writing.destination import create_table, has_schema
 from paimon_video.writing.spread import Spread, shares
@@ -91,12 +92,15 @@ def transcode(
     )
     decodes = {n: replace(d, size=d.size or size) for n, d in selection.decodes.items()}
     if not decodes:
-        raise ArgumentError(f"{query.name} has no video column. Name one in decode= or expand=.")
+        raise ArgumentError(
+            f"{query.name} has no video column. "
+            f"Name one in {argument('decode')} or {argument('expand')}."
+        )
     for column, given in decodes.items():
         is_depth_video = column in selection.depths and column in query.video_columns
         if given.mode != "rgb" and not is_depth_video:
             raise ArgumentError(
-                f"Only RGB is transcoded. Leave {column!r} out of decode= to copy it."
+                f"Only RGB is transcoded. Leave {column!r} out of {argument('decode')} to copy it."
             )
     extra = (TIME_COLUMN,) if has_times(query, expand) else ()
     reader = RowReader(replace(selection, decodes=decodes, depths={}, extra=extra), "split")

@@ -11,6 +11,7 @@ from pypaimon import Schema
 from pypaimon.multimodal.connection import MultimodalConnection
 from pypaimon.multimodal.table import MultimodalTable
 from pypaimon.schema.data_types import PyarrowFieldParser
+from pypaimon.schema.schema_change import SchemaChange
 
 from paimon_video.errors import StorageError
 from paimon_video.storage.errors import storage_errors
@@ -51,6 +52,19 @@ def has_schema(table: MultimodalTable, schema: pa.Schema, videos: Sequence[str])
     raw = table.raw_table
     wanted = columns(PyarrowFieldParser.to_paimon_schema(schema))
     return columns(raw.fields) == wanted and {*raw.options.video_frame_fields()} == {*videos}
+
+
+def with_columns(catalog: Any, name: Any, columns: pa.Schema) -> MultimodalTable:
+    """Add those of the columns that the table lacks, and return it as it then is."""
+    known = catalog.get_table(name).field_names
+    changes = [
+        SchemaChange.add_column(field.name, PyarrowFieldParser.to_paimon_type(field.type, True))
+        for field in columns
+        if field.name not in known
+    ]
+    if changes:
+        catalog.alter_table(name, changes)
+    return MultimodalTable(catalog, name, catalog.get_table(name))
 
 
 def drop_if_unused(table: MultimodalTable, companions: Sequence[str] = ()) -> None:

@@ -21,6 +21,7 @@ from paimon_video.errors import (
 from paimon_video.rates import USUAL_FPS
 from paimon_video.table.location import Location, Options
 from paimon_video.table.selection import ORDER_KEY
+from paimon_video.wording import argument
 from paimon_video.writing.files import VideoFile
 from paimon_video.writing.fitting import CheckedEpisode, Episodes
 from paimon_video.writing.folders import read_folder
@@ -109,7 +110,7 @@ def import_entries(
         good.append(entry)
         if entry.start or entry.end:
             kept, whole = kept + length, whole + len(files[entry.path])
-    settle(problems, len(entries), "videos", skip_bad)
+    settle(problems, len(entries), "video", skip_bad)
     segments = labels.segments if labels else None
     if segments is None:
         return Imported(destination.append(Episodes(episode, good), progress), (kept, whole), None)
@@ -176,6 +177,7 @@ def _frames(entry: Entry, file: VideoFile, unit: str) -> range:
     if start < -slack or is_past or first >= stop:
         raise DataError(
             f"{entry.origin}: from {entry.start:g} to {entry.end:g} is no stretch of {entry.path}, "
-            f"which is {length:g} {unit} long. bounds= sets the unit: 'seconds' or 'frames'."
+            f"which is {length:g} {unit} long. "
+            f"{argument('bounds')} sets the unit: 'seconds' or 'frames'."
         )
     return range(first, stop)

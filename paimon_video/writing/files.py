@@ -112,10 +112,19 @@ def opened_video(path: str) -> Iterator[tuple[VideoFile, ByteSource, PacketTable
         raise StorageError(f"Cannot import {path}: {error.strerror or error}.") from error
 
 
+def placeholder_cause(head: bytes) -> str | None:
+    """Say what a file that begins with `head` is, if it only stands in for the real one."""
+    if not head:
+        return "empty"
+    if head.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer (`git lfs pull` fetches the file itself)"
+    return None
+
+
 def whole_table(source: ByteSource) -> PacketTable:
     """Return the packet table of a video that is neither cut short nor known to be damaged."""
-    if not source.size:
-        raise DecodeError("it is empty, so it is not a video")
+    if cause := placeholder_cause(source.read(0, min(source.size, 64))):
+        raise DecodeError(f"it is {cause}, so it is not a video")
     needed = declared_size(source)
     if needed <= source.size:
         table = build_table(source)

@@ -6,6 +6,7 @@ import charset_normalizer
 
 from paimon_video.errors import ArgumentError, DataError
 from paimon_video.storage.errors import storage_errors
+from paimon_video.wording import argument
 
 _USUAL = ["utf_8", "utf_16", "cp1252", "gb18030", "cp932"]
 
@@ -15,7 +16,9 @@ def read_text(path: Path, encoding: str | None) -> str:
         data = path.read_bytes()
     if encoding is None:
         if (match := charset_normalizer.from_bytes(data, cp_isolation=_USUAL).best()) is None:
-            raise DataError(f"{path} is no text in a usual encoding. Name its own in --encoding.")
+            raise DataError(
+                f"{path} is no text in a usual encoding. Name its own in {argument('encoding')}."
+            )
         return str(match)
     try:
         return data.decode(encoding).removeprefix("\ufeff")

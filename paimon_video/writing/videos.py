@@ -71,7 +71,7 @@ def import_videos(
     found = check_videos((path for item in paths for path in item.values()), progress, ray)
     files = {path: file for path, file in found.items() if isinstance(file, VideoFile)}
     problems = [("", error) for error in found.values() if isinstance(error, PaimonVideoError)]
-    settle(problems, len(found), "videos", skip_bad)
+    settle(problems, len(found), "video", skip_bad)
 
     def episode(number: int) -> CheckedEpisode:
         item, columns = items[number], paths[number]

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from paimon_video import wording
 from paimon_video.cli import app
 
 
@@ -17,6 +18,7 @@ def cli(tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(logger, name, getattr(logger, name))
 
     monkeypatch.setattr(logging.getLogger("pypaimon"), "level", logging.NOTSET)
+    monkeypatch.setattr(wording, "for_terminal", False)
     monkeypatch.setenv("TQDM_DELAY", "0")
 
     def run(*arguments, status=0):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pypaimon.schema.schema_change import SchemaChange
 
 import paimon_video as pv
-from paimon_video.lerobot import companions, videos
+from paimon_video.lerobot import companions, placing
 from paimon_video.lerobot.layout import Segment, SourceEpisode
 from tests.support import robots, tables
 from tests.support.robots import ALL_KINDS, TOP, V21, V30, assert_holds, companion, truth
@@ -132,8 +132,6 @@ def test_extra_frames_on_request(tmp_path):
     [
         ({"codebase_version": "v1.6"}, "version v1.6"),
         ({"fps": 0}, "0 as .fps."),
-        ({"total_episodes": 4}, "counts 4 episodes"),
-        ({"total_frames": 5}, "counts 5 frames"),
         ({"features": {}}, "lacks the features"),
         ({"data_path": "../{file_index}"}, "outside"),
         ({"video_path": "{nope}"}, "nope"),
@@ -156,17 +154,22 @@ def test_metadata_saved_on_windows(tmp_path, encoding):
     assert_holds(robots.imported(tmp_path, root), truth(V21))
 
 
+def first_frames(file, lengths, times, allow_extra=False):
+    episodes = [
+        SourceEpisode(n, length, (), {TOP: Segment(None, times[n], times[n + 1])})
+        for n, length in enumerate(lengths)
+    ]
+    found = placing.shown_frames(file, TOP, episodes, 30, allow_extra)
+    return [each if isinstance(each, str) else each.frames[0] for each in found]
+
+
 @settings(max_examples=50)
 @given(st.lists(st.integers(1, 3000), min_size=1, max_size=200), st.floats(-0.3, 0.3))
 def test_drifting_timestamps_stay_aligned(lengths, drift):
     firsts = np.cumsum([0, *lengths])
     times = ((firsts + drift * np.arange(len(firsts))) / 30).astype(np.float32).tolist()
-    episodes = [
-        SourceEpisode(n, length, None, {TOP: Segment(None, times[n], times[n + 1])})
-        for n, length in enumerate(lengths)
-    ]
     file = np.arange(firsts[-1]) / 30
-    assert list(videos._first_frames(file, TOP, episodes, 30, False)) == firsts[:-1].tolist()
+    assert first_frames(file, lengths, times) == firsts[:-1].tolist()
 
 
 def test_a_wrong_place_in_a_shared_video(tmp_path):
@@ -198,21 +201,14 @@ def test_a_failure_leaves_the_group_as_it_was(tmp_path, monkeypatch):
 @pytest.mark.parametrize("dropped", [0, 3, 10, 11, 17, 18])
 def test_a_dropped_frame_is_blamed_on_its_own_episode(dropped):
     bounds = [0, 11, 18, 27]
-    episodes = [
-        SourceEpisode(n, b - a, None, {TOP: Segment(None, a / 30, b / 30)})
-        for n, (a, b) in enumerate(itertools.pairwise(bounds))
-    ]
-    file = np.delete(np.arange(40), dropped) / 30
-    found = videos._first_frames(file, TOP, episodes, 30, True)
+    layout = np.diff(bounds).tolist(), np.divide(bounds, 30), True
+    found = first_frames(np.delete(np.arange(40), dropped) / 30, *layout)
     wanted = [
         None if a <= dropped < b else a - (dropped < a) for a, b in itertools.pairwise(bounds)
     ]
     assert [None if isinstance(first, str) else first for first in found] == wanted
-    for rate in (25, 60):
-        file = np.arange(60) / rate
-        assert all(
-            "out of step" in why for why in videos._first_frames(file, TOP, episodes, 30, True)
-        )
+    assert all("out of step" in why for why in first_frames(np.arange(60) / 25, *layout))
+    assert first_frames(np.arange(60) / 60, *layout) == [0, 22, 36]
 
 
 def test_a_copied_database_is_a_group_of_its_own(tmp_path):

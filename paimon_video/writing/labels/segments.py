@@ -62,7 +62,7 @@ class LabelledSegments:
                 why = f"{span} must be seconds, or times such as 00:01:02.5."
             problems.append((f"{self._origins[number]}: ", DataError(why)))
         if self._are_sure:
-            settle(problems, len(problems) + len(self._kept), "segments", skip_bad)
+            settle(problems, len(problems) + len(self._kept), "segment", skip_bad)
         elif problems or GROUP_KEY in self._values.column_names:
             self._kept = []
 

@@ -1,0 +1,100 @@
+"""The table with a row for each episode: LeRobot's own columns, and what its makers noted."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from paimon_video.errors import DataError
+from paimon_video.lerobot.layout import as_json
+from paimon_video.lerobot.meta import Meta
+from paimon_video.table.values import is_array
+from paimon_video.writing.rows import keeps_values
+
+SOURCE_EPISODE, SOURCE_TASKS = "source_episode_index", "source_tasks"
+
+_OWN = "episode_index", "tasks", "length", "dataset_from_index", "dataset_to_index"
+_OWN_PREFIXES = "stats/", "videos/", "data/", "meta/"
+
+
+def note_columns(episodes: pa.Table) -> list[str]:
+    """Return the columns beyond LeRobot's own."""
+    return [n for n in episodes.column_names if n not in _OWN and not n.startswith(_OWN_PREFIXES)]
+
+
+def after(base: Meta | None, column: str, step: int) -> int:
+    """Return `step` more than the column's highest value, or 0 for a new table."""
+    return 0 if base is None else int(pc.max(base.episodes[column]).as_py() or 0) + step
+
+
+def changed(episodes: pa.Table, changes: Sequence[dict[str, Any]]) -> pa.Table:
+    """Return the table with some values of each row replaced, in types that Paimon has."""
+    columns = dict(zip(episodes.column_names, episodes.columns, strict=True))
+    for name in dict.fromkeys(name for each in changes for name in each):
+        if name not in columns and name.startswith("stats/"):
+            continue
+        is_kept = name in columns and not all(name in each for each in changes)
+        olds = columns[name].to_pylist() if is_kept else [None] * len(changes)
+        values = pa.array([each.get(name, old) for each, old in zip(changes, olds, strict=True)])
+        is_alike = name in columns and keeps_values(values.type, columns[name].type)
+        columns[name] = values.cast(columns[name].type) if is_alike else values
+    kinds = {name: _storable(values.type) for name, values in columns.items()}
+    return pa.table({n: _fitted(values, pa.field(n, kinds[n])) for n, values in columns.items()})
+
+
+def joined(base: Meta | None, added: pa.Table) -> pa.Table:
+    if base is None:
+        return added
+    old, columns = base.episodes, dict(zip(added.column_names, added.columns, strict=True))
+    for name in [name for name in note_columns(added) if name not in old.column_names]:
+        old = old.append_column(name, pa.nulls(len(old), added[name].type))
+    for name in columns.keys() & old.column_names:
+        if name.endswith("/chunk_index") and not name.startswith("meta/"):
+            columns[name] = pc.add(columns[name], after(base, name, 1))  # Other files.
+    arrays = [_fitted(columns.get(f.name, pa.nulls(len(added))), f) for f in old.schema]
+    return pa.concat_tables([old, pa.Table.from_arrays(arrays, schema=old.schema)])
+
+
+def _storable(kind: pa.DataType) -> pa.DataType:
+    """What never has a value has no type, and is stored as text."""
+    if pa.types.is_null(kind) or (pa.types.is_struct(kind) and not kind.num_fields):
+        return pa.string()
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_storable(field.type)) for field in kind])
+    if is_array(kind) and (inner := _storable(kind.value_type)) != kind.value_type:
+        return pa.list_(inner)
+    return kind
+
+
+def _fitted(values: Any, field: pa.Field) -> Any:
+    if values.type == field.type:
+        return values
+    try:
+        if values.null_count == len(values):
+            return pa.nulls(len(values), field.type)
+        if field.name.startswith("stats/"):
+            return values.cast(field.type)
+        given = [_as(value, field.type) for value in values.to_pylist()]
+        if pa.types.is_nested(field.type):
+            return pa.array(given, field.type)
+        return pa.array(given).cast(field.type)
+    except pa.ArrowException as error:
+        if field.name.startswith("stats/"):  # Nothing reads them, and an export computes them anew.
+            return pa.nulls(len(values), field.type)
+        raise DataError(
+            f"The episodes' column {field.name!r} is {values.type}, and {field.type} in the table."
+        ) from error
+
+
+def _as(value: Any, kind: pa.DataType) -> Any:
+    """Where the table has text because it never had a value, a value is stored as JSON."""
+    if pa.types.is_string(kind) and not isinstance(value, str):
+        return as_json(value)
+    if is_array(kind) and isinstance(value, list):
+        return [_as(item, kind.value_type) for item in value]
+    if pa.types.is_struct(kind) and isinstance(value, dict):
+        if value.keys() - {field.name for field in kind}:
+            raise pa.ArrowInvalid("it has other fields")
+        return {field.name: _as(value.get(field.name), field.type) for field in kind}
+    return value
