@@ -6,9 +6,13 @@ from typing import TYPE_CHECKING, Any
 from paimon_video.errors import PaimonVideoError
 
 if TYPE_CHECKING:
+    from paimon_video.curating.columns import set_columns as set_columns
+    from paimon_video.curating.recording import Episode as Episode
+    from paimon_video.curating.recording import import_videos as import_videos
     from paimon_video.datasets.clips import ClipDataset as ClipDataset
     from paimon_video.datasets.episodes import episodes as episodes
     from paimon_video.datasets.frame_reader import FrameReader as FrameReader
+    from paimon_video.datasets.frame_scan import scan_frames as scan_frames
     from paimon_video.datasets.loader import WindowLoader as WindowLoader
     from paimon_video.datasets.mixture import Mixture as Mixture
     from paimon_video.datasets.sampler import WindowSampler as WindowSampler
@@ -25,8 +29,6 @@ if TYPE_CHECKING:
     from paimon_video.transcoding.table import transcode as transcode
     from paimon_video.writing.file_list import import_file_list as import_file_list
     from paimon_video.writing.records import import_records as import_records
-    from paimon_video.writing.videos import Episode as Episode
-    from paimon_video.writing.videos import import_videos as import_videos
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
@@ -35,7 +37,7 @@ _HOMES = {
     "ClipDataset": "datasets.clips",
     "ContiguousWindowDataset": "datasets.windows",
     "Decode": "options",
-    "Episode": "writing.videos",
+    "Episode": "curating.recording",
     "FrameCache": "decode.cache.store",
     "FrameReader": "datasets.frame_reader",
     "Mixture": "datasets.mixture",
@@ -47,9 +49,11 @@ _HOMES = {
     "import_file_list": "writing.file_list",
     "import_lerobot": "lerobot.importer",
     "import_records": "writing.records",
-    "import_videos": "writing.videos",
+    "import_videos": "curating.recording",
     "open_table": "table.location",
     "pin": "datasets.tags",
+    "scan_frames": "datasets.frame_scan",
+    "set_columns": "curating.columns",
     "transcode": "transcoding.table",
 }
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from paimon_video.transcoding.encoder import Encoding
+from paimon_video.writing.encoder import Encoding
 from paimon_video.writing.videos import Episode
 
 _SIDE, _FRAMES = 96, 60

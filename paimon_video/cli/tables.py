@@ -58,7 +58,7 @@ def catalog_options(location: str, config: Path | None) -> dict[str, str] | None
 class TableArguments:
     location: Annotated[str, Argument(help=LOCATION_HELP)]
     config: Config = None
-    where: Annotated[str | None, _rows('A filter, such as "episode_index < 10".')] = None
+    where: Annotated[str | None, _rows("A filter, such as \"task = 'pick'\".")] = None
     tag: Annotated[str | None, _rows("Read this tag.")] = None
     snapshot: Annotated[int | None, _rows("Read this snapshot.")] = None
     group_key: Annotated[str, _layout("The column that names an episode.")] = "episode_index"
@@ -70,6 +70,7 @@ class TableArguments:
     def target(self) -> "Target":
         from paimon_video import checks
         from paimon_video.inspection.target import Target
+        from paimon_video.lerobot import tasks
         from paimon_video.options import Decode
         from paimon_video.table.location import open_table
         from paimon_video.table.query import Query
@@ -84,11 +85,9 @@ class TableArguments:
             self.snapshot
         ):
             raise ArgumentError(f"{table.name} has no snapshot {self.snapshot}.")
-        scan = table.scan(snapshot_id=self.snapshot, tag_name=self.tag)
-        try:
-            query = Query.of(scan.where(self.where) if self.where else scan)
-        except Exception as error:
-            raise ArgumentError(f"Cannot use --where {self.where!r}: {error}") from error
+        query = Query.of(table.scan(snapshot_id=self.snapshot, tag_name=self.tag))
+        if self.where:
+            query = tasks.where(query, self.where, "--where")
         for flag, names in (("--decode", self.decode), ("--expand", self.expand and [self.expand])):
             checks.known_columns(names or (), query.columns, flag, f"the table {query.name}")
         named = dict.fromkeys(self.decode or (), Decode(frame_column=self.frame_column))

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from paimon_video.arrays import Int64s, concatenated_ranges, merged, runs_of
 from paimon_video.errors import ArgumentError, ArgumentTypeError, EmptyError
+from paimon_video.lerobot import tasks
 from paimon_video.sampling.subset import Subset
 from paimon_video.sampling.windows import Windows
 from paimon_video.storage.errors import storage_errors
@@ -81,7 +82,7 @@ def _own_table(index: FrameIndex, theirs: Query) -> Any:
 
 def _filtered(index: FrameIndex, anchors: Any) -> Iterator[pa.RecordBatch]:
     if isinstance(anchors, str):
-        query = Query(index.pinned_query.table).where(anchors, "anchors")
+        query = tasks.where(Query(index.pinned_query.table), anchors, "anchors")
     else:
         query = Query.of(anchors)
         query = replace(query, table=_own_table(index, query))

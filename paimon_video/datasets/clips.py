@@ -14,7 +14,8 @@ from paimon_video.datasets.building import check_names, heard_column, sample_for
 from paimon_video.datasets.spans import SegmentCheck, long_enough, segment_spans
 from paimon_video.decode.cache.store import FrameCache
 from paimon_video.errors import ArgumentError
-from paimon_video.lerobot.hints import select_features, task_texts, with_tasks
+from paimon_video.lerobot.hints import select_features
+from paimon_video.lerobot.tasks import task_texts, with_tasks
 from paimon_video.loading.clocks import VideoClock, clock_for
 from paimon_video.loading.reader import DECODER_MEMORY, MAX_OPEN_FILES, RowReader
 from paimon_video.loading.source import BLOB_PARALLELISM, Parts, SampleSource

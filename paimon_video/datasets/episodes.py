@@ -13,8 +13,10 @@ from paimon_video.arrays import Int64s
 from paimon_video.datasets.building import with_times
 from paimon_video.datasets.spans import bounds_of
 from paimon_video.errors import DecodeError, StorageError
-from paimon_video.lerobot.hints import is_image_feature, select_features, task_texts, with_tasks
-from paimon_video.lerobot.metadata import is_lerobot_table
+from paimon_video.lerobot import tasks
+from paimon_video.lerobot.episode_table import note_columns
+from paimon_video.lerobot.hints import is_image_feature, select_features
+from paimon_video.lerobot.metadata import Companions, is_lerobot_table
 from paimon_video.loading.clocks import ColumnClock, VideoClock
 from paimon_video.loading.reader import RowReader
 from paimon_video.options import Decode
@@ -43,6 +45,7 @@ logger = logging.getLogger("paimon_video")
 def episodes(
     source: Source,
     *,
+    where: str | None = None,
     group_key: str = GROUP_KEY,
     order_key: str = ORDER_KEY,
     expand: str | None = None,
@@ -54,6 +57,8 @@ def episodes(
 
     Args:
         source: a location, a pypaimon table, or a `table.scan()` query.
+        where: a further filter on the rows. In it, `task` is the task's text, as in
+            `"task LIKE 'pick%'"`.
         group_key: the column that names an episode.
         order_key: the column that counts its frames.
         expand: a column with a whole video, its path or an array of images in each row.
@@ -65,7 +70,7 @@ def episodes(
         An Arrow table with a row for each episode, sorted by key. It has the key, `length` in
         frames, `seconds`, `fps` and the first row's `task`. Each camera has `<camera>_width`,
         `_height`, `_codec` and `_has_sound`. Then comes each column that is constant within
-        episodes. What is not known is NULL.
+        episodes, and what a LeRobot dataset's makers noted about each episode. What is not known is NULL.
 
     Raises:
         ValueError: a column is unknown, or no row is selected.
@@ -75,7 +80,9 @@ def episodes(
         >>> pv.episodes(table).select(["episode_index", "length", "video_width"]).to_pylist()[0]
         {'episode_index': 0, 'length': 60, 'video_width': 96}
     """
-    query = Query.of(source, options)
+    query = Query.of(source, options).with_new_column(tasks.TEXT)
+    if where is not None:
+        query = tasks.where(query, where, "where")
     if decode is None:
         decode = {name: Decode() for name in query.columns if is_image_feature(query, name)}
         decode = {n: d for n, d in decode.items() if n in (query.projection or query.columns)}
@@ -83,8 +90,8 @@ def episodes(
     selection = select_features(
         query, columns, group_key, order_key, decode, expand, allowed_paths, keys=True
     )
-    if is_lerobot_table(query.table):
-        selection = with_tasks(selection)
+    if tasks.task_sources(query):
+        selection = tasks.with_tasks(selection)
     reader = RowReader(keeping_whole(with_times(selection)), "split", "mask")
     index = reader.index
     if index.left_out:
@@ -102,6 +109,10 @@ def episodes(
         )
         if is_plain and name not in (group_key, "task") and _is_constant(index, name):
             found[f"{name}_column" if name in found else name] = index.take(name, positions)
+    if is_lerobot_table(query.table) and group_key == GROUP_KEY:
+        listed = Companions(query.table, index.snapshot).episodes
+        places = pc.index_in(found[GROUP_KEY], listed[GROUP_KEY])
+        found |= {n: listed[n].take(places) for n in note_columns(listed) if n not in found}
     return pa.table(found)
 
 
@@ -176,8 +187,8 @@ def _lengths(reader: RowReader, firsts: Int64s, cameras: dict[str, pa.Table]) ->
 
 
 def _tasks(index: FrameIndex, positions: Int64s) -> pa.Array:
-    if is_lerobot_table(index.selection.query.table):
-        return pa.array(task_texts(index).at(index, positions), pa.string())
+    if tasks.task_sources(index.selection.query):
+        return pa.array(tasks.task_texts(index).find(index, positions), pa.string())
     if "task" in index.selection.loaded:
         return index.take("task", positions)
     return pa.nulls(len(positions), pa.string())

@@ -15,7 +15,8 @@ from paimon_video.datasets.building import check_names, heard_column, sample_for
 from paimon_video.datasets.spacing import check_spacing
 from paimon_video.decode.cache.store import FrameCache
 from paimon_video.errors import ArgumentTypeError, DataError
-from paimon_video.lerobot.hints import rate_of, select_features, task_texts, with_tasks
+from paimon_video.lerobot.hints import rate_of, select_features
+from paimon_video.lerobot.tasks import task_texts, with_tasks
 from paimon_video.loading.clocks import clock_for
 from paimon_video.loading.reader import DECODER_MEMORY, MAX_OPEN_FILES, RowReader
 from paimon_video.loading.source import BLOB_PARALLELISM, Parts, SampleSource
@@ -116,11 +117,11 @@ class ContiguousWindowDataset(SampleDataset):
         selection = select_features(
             scan, columns, group_key, order_key, decode, expand, allowed_paths
         )
+        if task:
+            selection = with_tasks(selection)
         self.columns = selection.columns
         if delta_timestamps is not None and fps is None:
             fps = rate_of(scan)
-        if task:
-            selection = with_tasks(selection)
         heard = heard_column(selection, audio)
         if delta_timestamps is not None or heard:
             selection = with_times(selection)

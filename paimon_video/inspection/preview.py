@@ -23,7 +23,7 @@ from paimon_video.runtime.progress import with_progress
 from paimon_video.storage.errors import storage_errors
 from paimon_video.table.snapshot import PinnedScan
 from paimon_video.table.values import is_numeric
-from paimon_video.transcoding.encoder import Encoding
+from paimon_video.writing.encoder import Encoding
 
 _SHEET_WIDTH, _LEAST_WIDTH, _TILES = 1400, 480, 12
 _HEIGHTS = {".png": 144, ".mp4": 288}

@@ -13,6 +13,7 @@ from paimon_video.table.values import is_array
 from paimon_video.writing.rows import keeps_values
 
 SOURCE_EPISODE, SOURCE_TASKS = "source_episode_index", "source_tasks"
+EPISODE_ID = "episode_id"  # What the user calls a recording.
 
 _OWN = "episode_index", "tasks", "length", "dataset_from_index", "dataset_to_index"
 _OWN_PREFIXES = "stats/", "videos/", "data/", "meta/"

@@ -75,10 +75,10 @@ class Extension:
         self.next_episode = episode_table.after(base, "episode_index", 1)
         self.next_index = episode_table.after(base, "dataset_to_index", 0)
         self._is_as_given = base is None  # Whether every number stays what it was.
-        self._labels: dict[str, dict[int, str]] = dict(base.labels) if base else {}
+        self.labels: dict[str, dict[int, str]] = dict(base.labels) if base else {}
         self.numbering = Numbering({})
         for kind, texts in dataset.meta.labels.items():
-            merged = self._labels[kind] = dict(self._labels.get(kind, {}))
+            merged = self.labels[kind] = dict(self.labels.get(kind, {}))
             numbers = {text: number for number, text in merged.items()}
             for text in texts.values():
                 if text not in numbers:
@@ -104,7 +104,7 @@ class Extension:
         rows, changed = self.numbering(rows, self.next_episode, first)
         self._is_as_given &= not changed and count == episode.length
         self._renumbered_columns.update(changed.keys() & self.numbering.labels)
-        tasks = [self._labels["task"][n] for n in rows["task_index"].unique().to_pylist()]
+        tasks = [self.labels["task"][n] for n in rows["task_index"].unique().to_pylist()]
         changes = {
             "episode_index": self.next_episode,
             "tasks": list(episode.tasks) if sorted(episode.tasks) == sorted(tasks) else tasks,
@@ -149,7 +149,7 @@ class Extension:
     def meta(self, read_column: Callable[[str], Iterable[Any]]) -> Meta:
         """`read_column` gives the values that the table holds, in parts."""
         base, own = self._base, self._dataset.meta
-        totals = self.next_episode, self.next_index, len(self._labels["task"])
+        totals = self.next_episode, self.next_index, len(self.labels["task"])
         info = with_totals(base.info if base else own.info, *totals)
         is_as_given = self._is_as_given and own.info.get("total_frames") == self.next_index
         if is_as_given and own.info.get("splits"):
@@ -168,7 +168,7 @@ class Extension:
                     self._numbers[name].add(values)
                 stats[name] = as_lists(self._numbers.pop(name).describe())
         added = episode_table.changed(own.episodes.slice(self._skipped), self._with_sources())
-        return Meta(info, stats, episode_table.joined(base, added), self._labels)
+        return Meta(info, stats, episode_table.joined(base, added), self.labels)
 
     def _with_sources(self) -> list[dict[str, Any]]:
         if not self._moved:
@@ -188,4 +188,6 @@ class Extension:
             else figures
             for name, figures in base.stats.items()
             if None not in base.info["features"].get(name, {}).get("shape", ())
+            # Raw episodes bring no figures for cameras, so whoever needs them samples the table.
+            and (name in self._exact or not self._dataset.is_recorded)
         }

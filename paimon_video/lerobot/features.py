@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from paimon_video.errors import DataError
+from paimon_video import checks
+from paimon_video.errors import ArgumentError, DataError
 from paimon_video.lerobot.depth import Depth
+from paimon_video.media.packets import PacketTable
 from paimon_video.table.values import is_array, is_numeric, to_numpy
+from paimon_video.wording import counted
 
 Feature = dict[str, Any]
 Features = Mapping[str, Feature]
@@ -54,6 +57,55 @@ def dtype_of(kind: pa.DataType | None) -> str | None:
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
         return "string"
     return np.dtype(kind.to_pandas_dtype()).name if is_numeric(kind) else None
+
+
+def bookkeeping() -> dict[str, Feature]:
+    return {
+        name: {"dtype": dtype, "shape": [1], "names": None} for name, dtype in BOOKKEEPING.items()
+    }
+
+
+def image_feature(height: int, width: int, channels: int) -> Feature:
+    return {
+        "dtype": "image",
+        "shape": [height, width, channels],
+        "names": ["height", "width", "channels"],
+    }
+
+
+def video_feature(table: PacketTable, fps: float) -> Feature:
+    (height, width), setup = table.upright_size, table.packets.setup
+    video = {"height": height, "width": width, "codec": setup.codec, "pix_fmt": setup.pixel_format}
+    info = {f"video.{key}": value for key, value in (video | {"fps": fps, "channels": 3}).items()}
+    info |= {"has_audio": False, "is_depth_map": False}
+    return image_feature(height, width, 3) | {"dtype": "video", "info": info}
+
+
+def with_names(features: Features, names: Mapping[str, Sequence[str]] | None) -> dict[str, Feature]:
+    """Return the features with the user's names for the values of some."""
+    named = dict(features)
+    for column, given in checks.column_mapping(names, numeric(features), "names").items():
+        own, size = checks.names(given, "names"), features[column]["shape"][0]
+        if len(own) != size or not all(isinstance(name, str) for name in own):
+            raise ArgumentError(f"names needs {counted(size, 'text')} for {column!r}, not {own}.")
+        named[column] = features[column] | {"names": own}
+    return named
+
+
+def value_names(feature: Feature) -> list[str]:
+    """Return the name of each value. Older datasets list them by group, as {"motors": [...]}."""
+    names = feature.get("names") or []
+    if isinstance(names, dict):
+        names = [
+            name
+            for key, group in names.items()
+            for name in (group if isinstance(group, list) else [key])
+        ]
+    return (
+        list(map(str, names))
+        if isinstance(names, list) and [len(names)] == feature["shape"]
+        else []
+    )
 
 
 def shape_of(feature: Feature) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""What a LeRobot table tells a reader: its rate, its task texts, its images and its depth."""
+"""What a LeRobot table tells a reader: its rate, its images and its depth."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,13 +6,9 @@ from typing import Any
 from paimon_video.errors import ArgumentError
 from paimon_video.lerobot.depth import Depth, scale_of
 from paimon_video.lerobot.metadata import Companions, feature_of, is_lerobot_table
-from paimon_video.loading.source import Labels
 from paimon_video.storage.paths import AllowedPaths
-from paimon_video.table.index import FrameIndex
 from paimon_video.table.query import Query
 from paimon_video.table.selection import DecodeArgument, Selection, select
-
-TASK_COLUMN = "task_index"
 
 
 def rate_of(query: Query) -> float | None:
@@ -63,14 +59,3 @@ def select_features(
 def _has_one_channel(query: Query, column: str) -> bool:
     feature = feature_of(query.table, column)
     return feature is not None and (1 in feature[1] or len(feature[1]) == 2)
-
-
-def with_tasks(selection: Selection) -> Selection:
-    """Have the column loaded that `task_texts` names."""
-    Companions.needed_for("task=True", selection.query)
-    return replace(selection, extra=(*selection.extra, TASK_COLUMN))
-
-
-def task_texts(index: FrameIndex) -> Labels:
-    companions = Companions(index.selection.query.table, index.snapshot)
-    return Labels(TASK_COLUMN, companions.labels("task"))

@@ -12,7 +12,7 @@ from pypaimon.multimodal.table import MultimodalTable
 
 from paimon_video import checks
 from paimon_video.errors import ArgumentError, DataError
-from paimon_video.lerobot import companions, metadata, receipts
+from paimon_video.lerobot import companions, metadata, receipts, tasks
 from paimon_video.lerobot import features as feature
 from paimon_video.lerobot.checking import Checked, Checking, check_episodes
 from paimon_video.lerobot.extension import Extension, Numbering
@@ -189,7 +189,8 @@ def _write(
         )
     new = list(zip(dataset.episodes, checked.videos, strict=True))[skipped:]
 
-    writer = _Writer(query.table, query.schema, checked.reader, extension.numbering)
+    texts = extension.labels["task"] if tasks.TEXT in tasks.task_sources(query) else None
+    writer = _Writer(query.table, query.schema, checked.reader, extension.numbering, texts)
     firsts = [extension.next_index, *(episode.rows or 0 for episode, _ in new)]
     numbered = zip(itertools.count(extension.next_episode), itertools.accumulate(firsts), new)
     work = [_Work(episode, videos, number, first) for number, first, (episode, videos) in numbered]
@@ -197,7 +198,7 @@ def _write(
     def parts() -> Iterator[Part]:
         for each in with_progress(work, spread.progress and "Writing"):
             rows = extension.renumbered(each.episode, checked.reader.of(each.episode))
-            yield _part(rows, each.videos, query.schema)
+            yield writer.part(rows, each.videos)
 
     def column(name: str) -> Iterator[Any]:
         for batch in PinnedScan(query, [name]).batches() if base else ():
@@ -229,30 +230,34 @@ class _Work(NamedTuple):
 
 
 class _Writer(NamedTuple):
-    """What a Ray worker needs to write some episodes."""
+    """Writes episodes, here or on a Ray worker."""
 
     table: Any
     schema: pa.Schema
     reader: EpisodeRows
     numbering: Numbering
+    texts: dict[int, str] | None  # Of the tasks, if the table has a column for them.
 
     def write(self, work: list[_Work]) -> list[Any]:
         def part(each: _Work) -> Part:
             rows, _ = self.numbering(self.reader.of(each.episode), each.number, each.first_index)
-            return _part(rows, each.videos, self.schema)
+            return self.part(rows, each.videos)
 
         return stage(self.table, map(part, work))
 
-
-def _part(rows: pa.Table, videos: dict[str, Placed], schema: pa.Schema) -> Part:
-    plain = pa.schema(field for field in schema if field.name not in videos)
-    if rows.schema != plain:
-        given, count = rows.column_names, len(rows)
-        arrays = [
-            rows[f.name].cast(f.type) if f.name in given else pa.nulls(count, f.type) for f in plain
-        ]
-        rows = pa.Table.from_arrays(arrays, schema=plain)
-    return Part(rows, {name: video.runs for name, video in videos.items()})
+    def part(self, rows: pa.Table, videos: dict[str, Placed]) -> Part:
+        if self.texts is not None and tasks.TEXT not in rows.column_names:
+            texts = [self.texts[number] for number in rows[tasks.NUMBER].to_pylist()]
+            rows = rows.append_column(tasks.TEXT, pa.array(texts))
+        plain = pa.schema(field for field in self.schema if field.name not in videos)
+        if rows.schema != plain:
+            given, count = rows.column_names, len(rows)
+            arrays = [
+                rows[f.name].cast(f.type) if f.name in given else pa.nulls(count, f.type)
+                for f in plain
+            ]
+            rows = pa.Table.from_arrays(arrays, schema=plain)
+        return Part(rows, {name: video.runs for name, video in videos.items()})
 
 
 def _receipt_of(query: Query, meta: Meta) -> receipts.Receipt:

@@ -36,6 +36,7 @@ class Segment(NamedTuple):
     path: Path
     start: float | None = None
     end: float | None = None
+    first_frame: int | None = None  # Where that is known, and need not be found by time.
 
 
 class SourceEpisode(NamedTuple):
@@ -274,12 +275,9 @@ def _read_v2(root: Path, info: Entries, cameras: list[str], findings: Findings) 
             key: Segment(_path(root, info, "video_path", **place, video_key=key)) for key in cameras
         }
         episodes.append(episode := _listed(line, _path(root, info, "data_path", **place), videos))
-        row = {"episode_index": number, "tasks": [], **line.values} | v3_place("data/", number)
-        for key in cameras:
-            row |= v3_place(f"videos/{key}/", number)
-            row[f"videos/{key}/from_timestamp"] = 0.0
-            row[f"videos/{key}/to_timestamp"] = (episode.length or 0) / info.number("fps")
-        rows.append(row | stats_columns(each_stats.get(number, {})) | v3_place("meta/episodes/", 0))
+        row = {"episode_index": number, "tasks": [], **line.values}
+        row |= own_files(number, cameras, (episode.length or 0) / info.number("fps"))
+        rows.append(row | stats_columns(each_stats.get(number, {})))
 
     # In v2.1 a stats.json is a leftover, which LeRobot ignores too.
     parts = [(each_stats[e.number], e.length or 1) for e in episodes if e.number in each_stats]
@@ -287,6 +285,15 @@ def _read_v2(root: Path, info: Entries, cameras: list[str], findings: Findings) 
     kept = {k: v for k, v in info.values.items() if k not in ("total_chunks", "total_videos")}
     meta = Meta(kept | V3_LAYOUT, stats, as_table(rows), {"task": _labels(root, "task", findings)})
     return Dataset(root, meta, episodes, has_own_stats=False, is_v2=True)
+
+
+def own_files(number: int, cameras: list[str], seconds: float) -> dict[str, Any]:
+    """Return v3.0's columns for an episode that shares no file with another."""
+    row: dict[str, Any] = v3_place("data/", number)
+    for key in cameras:
+        row |= v3_place(f"videos/{key}/", number)
+        row |= {f"videos/{key}/from_timestamp": 0.0, f"videos/{key}/to_timestamp": seconds}
+    return row | v3_place("meta/episodes/", 0)
 
 
 def _merged(parts: list[tuple[dict[str, Figures], int]]) -> dict[str, Figures]:

@@ -22,6 +22,9 @@ PANDAS_OPTION = "pypaimon.lerobot.pandas-metadata"
 # the count of frame rows that it describes, and hold only once the frames table has reached it.
 ROWS_PROPERTY = "paimon-video.frame-rows"
 
+# On the frames table: for each feature whose values were changed, the last snapshot before that.
+EDITED_OPTION = "paimon-video.edited-features"
+
 _DESCRIPTION = re.compile(r"LeRobot dtype=(\w+), shape=(\[[\w,]*\])")
 
 
@@ -48,6 +51,10 @@ def feature_of(table: Any, column: str) -> tuple[str, list[int]] | None:
     """Return the LeRobot dtype and shape in a column's comment, which costs no read."""
     match = _DESCRIPTION.match(table.field_dict[column].description or "")
     return (match[1], json.loads(match[2])) if match else None
+
+
+def edited_features(table: Any) -> dict[str, int]:
+    return dict(json.loads(table.table_schema.options.get(EDITED_OPTION, "{}")))
 
 
 def rows_of(snapshot: Any) -> int:

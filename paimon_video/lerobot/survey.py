@@ -166,9 +166,8 @@ def _with_true_features(
     dataset: Dataset, survey: _Survey, skip_bad: bool, findings: Findings
 ) -> Dataset:
     features, unusable = dataset.meta.info["features"], {}
-    for name, dtype in feature.BOOKKEEPING.items():
-        if name not in features:
-            features[name] = {"dtype": dtype, "shape": [1], "names": None}
+    for name, usual in feature.bookkeeping().items():
+        features.setdefault(name, usual)
         if survey.types and name not in survey.types:
             findings.mend(f"the rows have no {name}, so it was derived")
     for name, described in features.items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -18,19 +18,33 @@ from paimon_video.table.segments import Segments
 BLOB_PARALLELISM = 64
 
 
-class Labels(NamedTuple):
-    """The texts that a column of numbers stands for."""
+class TaskTexts(NamedTuple):
+    """Where a row's task is: in a column of texts or, if that is NULL, in one of numbers."""
 
-    column: str
-    texts: Mapping[int, str]
+    text_column: str | None
+    number_column: str | None
+    listed: Mapping[int, str]
+
+    def find(self, index: FrameIndex, positions: Int64s) -> list[str | None]:
+        texts = [None] * len(positions)
+        if self.text_column:
+            texts = index.take(self.text_column, positions).to_pylist()
+        if self.number_column is None:
+            return list(texts)
+        numbers = index.take(self.number_column, positions).to_pylist()
+        return [
+            self.listed.get(number) if text is None else text
+            for text, number in zip(texts, numbers, strict=True)
+        ]
 
     def at(self, index: FrameIndex, positions: Int64s) -> list[str]:
-        numbers = index.take(self.column, positions).to_pylist()
-        for place, number in enumerate(numbers):
-            if number not in self.texts:
-                where = index.describe(self.column, positions.item(place))
-                raise DataError(f"There is no task {number}, which {where} names.")
-        return [self.texts[number] for number in numbers]
+        """Like `find`, for rows that must have a task."""
+        texts = self.find(index, positions)
+        if None in texts:
+            column = str(self.number_column or self.text_column)
+            where = index.describe(column, positions.item(texts.index(None)))
+            raise DataError(f"There is no task at {where}.")
+        return cast(list[str], texts)
 
 
 @dataclass(frozen=True)
@@ -44,7 +58,7 @@ class SampleFormat:
     pad_values: Mapping[str, Any] = field(default_factory=dict)
     functions: Functions = field(default_factory=Functions)
     blob_parallelism: int = BLOB_PARALLELISM
-    tasks: Labels | None = None
+    tasks: TaskTexts | None = None
     values_have_time: bool = True  # If not, a column that is not decoded has one value.
     segments: Segments | None = None
     audio: Audio | None = None

@@ -14,6 +14,7 @@ from pypaimon.snapshot.time_travel_util import SCAN_KEYS
 from pypaimon.table.file_store_table import FileStoreTable
 
 from paimon_video.errors import ArgumentError, ArgumentTypeError
+from paimon_video.storage.errors import storage_errors
 from paimon_video.table.location import Location, Options, open_table
 
 Source: TypeAlias = Location | MultimodalTable | FileStoreTable | ScanQuery
@@ -59,14 +60,22 @@ class Query:
         scan._projection = None if self.projection is None else list(self.projection)
         return scan
 
-    def where(self, text: str, argument: str) -> "Query":
-        """Return this with a further filter."""
-        try:
-            return Query.of(self.scan().where(text))
-        except Exception as error:  # pypaimon's parser raises any type at all.
-            raise ArgumentError(
-                f"{argument} is no filter on {self.name}: {text!r}. {error}"
-            ) from error
+    def with_new_column(self, name: str) -> "Query":
+        """pypaimon's table keeps the schema that it was opened with. Look for a later column."""
+        if name in self.columns or self.travels:
+            return self
+        table, own = self.table, self.table.table_schema
+        with storage_errors(f"Cannot read the table {self.name}"):
+            latest = table.schema_manager.latest()
+        added = latest.fields[len(own.fields) :] if latest else []
+        if (
+            name not in (field.name for field in added)
+            or latest.fields[: len(own.fields)] != own.fields
+        ):
+            return self
+        schema = latest.copy(new_options={**latest.options, **own.options})
+        place = table.file_io, table.identifier, table.table_path
+        return replace(self, table=FileStoreTable(*place, schema, table.catalog_environment))
 
     @property
     def travels(self) -> bool:

@@ -1,10 +1,11 @@
 """One snapshot of a query, planned once and read as a stream."""
 
 import contextlib
+import copy
 import functools
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 import pyarrow as pa
@@ -76,6 +77,21 @@ class PinnedScan:
     @functools.cached_property
     def files(self) -> list[Any]:
         return list({f.file_name: f for split in self._splits for f in split.files}.values())
+
+    def partitioned_files(self) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        for split in self._splits:
+            yield from ((tuple(split.partition.values), file) for file in split.files)
+
+    def only_files_of(self, first_row_ids: Set[int]) -> "PinnedScan":
+        """Return the scan without the splits in which no file begins at one of these rows."""
+        part = copy.copy(self)
+        part._splits = [
+            split
+            for split in self._splits
+            if any(f.first_row_id in first_row_ids for f in split.files)
+        ]
+        vars(part).pop("files", None)
+        return part
 
     @property
     def most_rows(self) -> int:

@@ -19,8 +19,8 @@ from paimon_video.rates import whole_if_close
 from paimon_video.storage.encoded import NULL
 from paimon_video.storage.errors import storage_errors
 from paimon_video.storage.scratch import scratch_folder
-from paimon_video.transcoding.encoder import Encoding, Loss
 from paimon_video.wording import advice
+from paimon_video.writing.encoder import Encoding, Loss
 from paimon_video.writing.files import VideoFile, check_video
 from paimon_video.writing.packs import Run
 from paimon_video.writing.staging import Part, stage

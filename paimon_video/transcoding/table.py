@@ -28,11 +28,11 @@ from paimon_video.table.location import Location, Options, find_table, resolve
 from paimon_video.table.query import Query, Source
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY
 from paimon_video.table.times import TIME_COLUMN, episode_rates, has_times
-from paimon_video.transcoding.encoder import Encoding, Loss
 from paimon_video.transcoding.job import Job
 from paimon_video.wording import argument
 from paimon_video.writing.commit import commit_staged, latest_snapshot, lost_race
 from paimon_video.writing.destination import create_table, has_schema
+from paimon_video.writing.encoder import Encoding, Loss
 from paimon_video.writing.spread import Spread, shares
 
 _MOST_ROWS_A_SHARE = 20_000

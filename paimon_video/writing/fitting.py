@@ -99,7 +99,7 @@ def fitting_schema(query: Query, episode: CheckedEpisode) -> pa.Schema:
     if any(key.startswith(_COMPANION_OPTION) for key in query.table.table_schema.options):
         raise ArgumentError(
             f"{query.name} is a LeRobot table, whose metadata must list every episode. Add to it "
-            "with import_lerobot, or choose another location."
+            "with import_lerobot or with Episode(task=...), or choose another location."
         )
     schema = query.schema
     given = [GROUP_KEY, ORDER_KEY, *episode.columns]
@@ -126,24 +126,28 @@ def conformed(episode: CheckedEpisode, first: CheckedEpisode, schema: pa.Schema)
     check_alike(episode, first)
     columns = {}
     for name in episode.rows.column_names:
-        values, kind = episode.rows[name], schema.field(name).type
-        if values.type == kind:
-            columns[name] = values
-            continue
-        if values.null_count == len(values):
-            values = pa.nulls(len(values), kind)
-        elif pa.types.is_large_binary(kind) and (frames := raw_frames(values)) is not None:
+        values, field = episode.rows[name], schema.field(name)
+        if pa.types.is_large_binary(field.type) and (frames := raw_frames(values)) is not None:
             values = as_png(frames)
-        try:
-            if not keeps_values(values.type, kind):
-                raise pa.ArrowInvalid("converting it would change its values")
-            columns[name] = values.cast(kind)
-        except pa.ArrowException as error:
-            raise DataError(
-                f"The column {name!r} of {episode.name} is {values.type}, which does not fit "
-                f"the table's {kind}: {error}"
-            ) from error
+        columns[name] = cast_column(values, field, episode.name)
     return replace(episode, rows=pa.table(columns))
+
+
+def cast_column(values: Any, field: pa.Field, owner: str) -> Any:
+    """Return the values in the field's type, if that changes no more than their width."""
+    if values.type == field.type:
+        return values
+    if values.null_count == len(values):
+        return pa.nulls(len(values), field.type)
+    try:
+        if not keeps_values(values.type, field.type):
+            raise pa.ArrowInvalid("converting it would change its values")
+        return values.cast(field.type)
+    except pa.ArrowException as error:
+        raise DataError(
+            f"The column {field.name!r} of {owner} is {values.type}, which does not fit "
+            f"the table's {field.type}: {error}"
+        ) from error
 
 
 class Shapes:

@@ -74,32 +74,46 @@ class PackWriter:
         if (pack := self._pack) is None:
             return
         pack.close()
-        nothing, no_values = (
-            GenericRow([], []),
-            GenericRow([None], [self._table.field_dict[self._column]]),
+        rows = sum(count for count, _, _ in pack.runs)
+        self._finished.append(
+            file_meta(self._table, pack.path, pack.size, rows, [self._column], pack.is_outside)
         )
-        meta = DataFileMeta.create(
-            file_name=pack.path.rpartition("/")[2],
-            file_size=pack.size,
-            row_count=sum(count for count, _, _ in pack.runs),
-            min_key=nothing,
-            max_key=nothing,
-            key_stats=SimpleStats(nothing, nothing, []),
-            value_stats=SimpleStats(no_values, no_values, [0]),
-            min_sequence_number=0,  # The commit gives it the number of its snapshot.
-            max_sequence_number=0,
-            schema_id=self._table.table_schema.id,
-            level=0,
-            extra_files=[],
-            creation_time=Timestamp.now(),
-            delete_row_count=0,
-            file_source=0,
-            external_path=pack.path if pack.is_outside else None,
-            write_cols=[self._column],
-            file_path=pack.path,
-        )
-        self._finished.append(meta)
         self._pack = None
+
+
+def file_meta(
+    table: Any,
+    path: str,
+    size: int,
+    rows: int,
+    columns: list[str],
+    is_outside: bool = False,
+    first_row_id: int | None = None,
+) -> Any:
+    """Describe a file with some of a table's columns to a commit. It has no statistics."""
+    nothing = GenericRow([], [])
+    return DataFileMeta.create(
+        file_name=path.rpartition("/")[2],
+        file_size=size,
+        row_count=rows,
+        min_key=nothing,
+        max_key=nothing,
+        key_stats=SimpleStats(nothing, nothing, []),
+        value_stats=SimpleStats(nothing, nothing, []),
+        value_stats_cols=[],
+        min_sequence_number=0,  # The commit gives it the number of its snapshot.
+        max_sequence_number=0,
+        schema_id=table.table_schema.id,
+        level=0,
+        extra_files=[],
+        creation_time=Timestamp.now(),
+        delete_row_count=0,
+        file_source=0,
+        external_path=path if is_outside else None,
+        first_row_id=first_row_id,
+        write_cols=columns,
+        file_path=path,
+    )
 
 
 class _Pack:

@@ -19,6 +19,7 @@ _STORED_AS = {
     pa.uint64(): pa.int64(),
     pa.float16(): pa.float32(),
     pa.large_string(): pa.string(),
+    pa.string_view(): pa.string(),
 }
 
 
@@ -61,6 +62,8 @@ def _to_array(values: Any) -> pa.Array:
     if isinstance(values, list | tuple):
         return _from_items([_unwrapped(value) for value in values])
     values = _unwrapped(values) if hasattr(values, "detach") else values
+    if hasattr(values, "chunks") and hasattr(values, "shape"):  # An HDF5 or Zarr array.
+        values = np.asarray(values)
     if not isinstance(values, np.ndarray):
         return pa.array(values)
     if values.dtype.kind == "S" and values.ndim == 1:

@@ -57,11 +57,16 @@ class Destination:
         return PlainDestination(self._catalog, self._name + suffix)
 
     def append(
-        self, episodes: Iterable[CheckedEpisode], progress: bool, ray: bool = False
+        self,
+        episodes: Iterable[CheckedEpisode],
+        progress: bool,
+        ray: bool = False,
+        first_number: int | None = None,
     ) -> MultimodalTable:
         """Write all of `episodes`, or leave the table as it was.
 
         A sequence is checked whole before anything is written. An iterator is taken one by one.
+        `first_number` is the table's next episode as the caller last saw it, if that matters.
         """
         is_known = isinstance(episodes, Sequence)
         rest = iter(() if is_known else episodes)
@@ -89,7 +94,7 @@ class Destination:
             total = len(known) if is_known else None
             shown = with_progress(ready, progress and not ray and "Writing", total)
             self.first_episode, self.episodes_added, self.rows_added = _write(
-                table, schema, shown, Spread(ray, progress)
+                table, schema, shown, Spread(ray, progress), first_number
             )
         except BaseException:
             if query is None:
@@ -129,11 +134,17 @@ class PlainDestination:
 
 
 def _write(
-    table: MultimodalTable, schema: pa.Schema, episodes: Iterable[CheckedEpisode], spread: Spread
+    table: MultimodalTable,
+    schema: pa.Schema,
+    episodes: Iterable[CheckedEpisode],
+    spread: Spread,
+    expected_number: int | None,
 ) -> tuple[int, int, int]:
     """Return the first new episode's number, and how many episodes and rows were added."""
     with storage_errors(f"Cannot import into {table.name}"):
         base, first_number = latest_snapshot(table), next_episode(table)
+    if expected_number not in (None, first_number):
+        raise lost_race(table)
     lengths: list[int] = []
 
     def parts() -> Iterator[Part]:
@@ -171,13 +182,23 @@ def _part(schema: pa.Schema, number: int, episode: CheckedEpisode) -> Part:
     return Part(pa.Table.from_arrays(arrays, schema=pa.schema(plain)), videos)
 
 
-def next_episode(table: MultimodalTable) -> int:
-    """Return the number after the highest. The import that made a snapshot has noted it there."""
+def _noted_episode(table: MultimodalTable) -> int | None:
     latest = table.raw_table.snapshot_manager().get_latest_snapshot()
     noted = ((latest and latest.properties) or {}).get(NEXT_EPISODE, "")
     snapshot, _, number = noted.partition(":")
-    if latest and snapshot == str(latest.id) and number.isdecimal():
-        return int(number)
+    return int(number) if latest and snapshot == str(latest.id) and number.isdecimal() else None
+
+
+def kept_episode_note(table: MultimodalTable) -> Properties | None:
+    """Carry the note on, through a commit that adds no episode."""
+    noted = _noted_episode(table)
+    return None if noted is None else next_episode_note(latest_snapshot(table), noted)
+
+
+def next_episode(table: MultimodalTable) -> int:
+    """Return the number after the highest. The import that made a snapshot has noted it there."""
+    if (noted := _noted_episode(table)) is not None:
+        return noted
     batches = PinnedScan(Query.of(table), [EPISODE]).batches()
     highest = (pc.max(batch.column(0)).as_py() for batch in batches)
     return max((int(number) + 1 for number in highest if number is not None), default=0)

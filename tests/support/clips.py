@@ -26,7 +26,10 @@ def folder():
         scratch = Path(tempfile.mkdtemp(dir=cache))
         awkward.main(scratch)
         more_clips.main(scratch)
-        shutil.move(scratch, cache / version)
+        try:
+            scratch.rename(cache / version)
+        except OSError:  # Another process was quicker.
+            shutil.rmtree(scratch)
     return cache / version
 
 

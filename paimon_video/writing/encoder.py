@@ -76,8 +76,16 @@ class Encoding:
         quantizer = str(min(max(round(4 * 2 ** ((self.crf - 23) / 6)), 1), 31))
         return {"qmin": quantizer, "qmax": quantizer}
 
-    def encode(self, pictures: Iterator[NDArray[Any]], fps: float, path: Path) -> Loss:
-        """Take RGB pictures, or 12-bit depth codes, which are kept without loss."""
+    def encode(
+        self,
+        pictures: Iterator[NDArray[Any]],
+        fps: float,
+        path: Path,
+        *,
+        threads: int = 1,
+        measure: bool = True,
+    ) -> Loss:
+        """Take `[C, H, W]` RGB pictures, or 12-bit depth codes, which are kept without loss."""
         first = next(pictures)
         codec, layout = self.format_of(first.shape)
         name, options = _ENCODERS[codec]
@@ -89,32 +97,34 @@ class Encoding:
             with av.open(path, "w", "mp4") as container:
                 stream: Any = container.add_stream(name, rate, options | quality | {"g": str(gop)})
                 stream.height, stream.width = first.shape[1:]
-                stream.pix_fmt, stream.codec_context.thread_count = layout, 1
+                stream.pix_fmt, stream.codec_context.thread_count = layout, threads
+                stream.codec_context.thread_type = "FRAME"
                 if not is_depth:
                     stream.codec_context.colorspace = _BT601
                     stream.codec_context.color_range = _LIMITED
-                meter, reformatter = _Meter(codec, stream), VideoReformatter()
+                meter = _Meter(codec, stream) if measure or is_depth else None
+                reformatter = VideoReformatter()
                 for number, picture in enumerate(itertools.chain([first], pictures, [None])):
                     frame = None
                     if picture is not None:
                         frame = _frame(picture, layout, reformatter)
                         frame.pts, frame.time_base = number, 1 / rate
-                        meter.originals.append(picture)
-                    for packet in stream.encode(frame):
-                        meter.add(bytes(packet))
-                        container.mux(packet)
-                meter.add(None)
+                    packets = stream.encode(frame)
+                    if meter:
+                        meter.compare(picture, packets)
+                    container.mux(packets)
         except av.FFmpegError as error:
             if isinstance(error, OSError):
                 raise
             raise DataError(
                 f"{name} cannot encode frames of {list(first.shape)}: {error}"
             ) from error
-        if is_depth and meter.loss.squared_error:
+        loss = meter.loss if meter else Loss()
+        if is_depth and loss.squared_error:
             raise DataError(
                 f"{name} changed depth values of {list(first.shape)}. Try another size."
             )
-        return meter.loss
+        return loss
 
 
 def _frame(picture: NDArray[Any], layout: str, reformatter: VideoReformatter) -> av.VideoFrame:
@@ -135,16 +145,25 @@ class _Meter:
         self._codec, self._stream = codec, stream
         self._decoder: Any = None
         self._to_rgb = ToRgb()
-        self.originals: deque[NDArray[Any]] = deque()
+        self._originals: deque[NDArray[Any]] = deque()
         self.loss = Loss()
 
-    def add(self, data: bytes | None) -> None:
+    def compare(self, picture: NDArray[Any] | None, packets: list[Any]) -> None:
+        """Take what went into the encoder and what came out. None is the end."""
+        if picture is not None:
+            self._originals.append(picture)
+        for packet in packets:
+            self._decode(bytes(packet))
+        if picture is None:
+            self._decode(None)
+
+    def _decode(self, data: bytes | None) -> None:
         if self._decoder is None:
             encoder = self._stream.codec_context
             setup = CodecSetup(self._codec, encoder.extradata or b"", encoder.width, encoder.height)
             self._decoder = open_decoder(setup)
         for frame in self._decoder.decode(data and make_packet(data, 0)):
-            original = self.originals.popleft()
+            original = self._originals.popleft()
             if len(original) == 1:
                 found = plane_array(frame.planes[0], "<u2")[None]
             else:

@@ -1,0 +1,1 @@
+"""Changes to a table that a user asks for: new episodes, and new values of columns."""

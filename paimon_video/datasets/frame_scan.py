@@ -1,0 +1,154 @@
+"""A table's rows with their frames decoded, as a stream of Arrow batches."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from pypaimon.schema.data_types import is_blob_file_type
+
+from paimon_video import checks
+from paimon_video.datasets.base import SampleDataset
+from paimon_video.datasets.loader import WindowLoader
+from paimon_video.errors import ArgumentError, DataError
+from paimon_video.lerobot.hints import select_features
+from paimon_video.loading import budget
+from paimon_video.loading.read import read_rows, single_rows, without_time
+from paimon_video.loading.reader import RowReader
+from paimon_video.options import Decode
+from paimon_video.storage.paths import AllowedPaths
+from paimon_video.table.location import Options
+from paimon_video.table.query import Query, Source
+from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, DecodeArgument
+
+_BATCH_BYTES, _MOST_ROWS = 32 << 20, 1024
+
+
+def scan_frames(
+    source: Source,
+    columns: str | Iterable[str] | None = None,
+    *,
+    decode: DecodeArgument = None,
+    batch_size: int | None = None,
+    group_key: str = GROUP_KEY,
+    order_key: str = ORDER_KEY,
+    expand: str | None = None,
+    on_error: Literal["raise", "mask"] = "raise",
+    threads: int | None = None,
+    processes: bool | None = None,
+    memory: int = budget.MEMORY,
+    allowed_paths: AllowedPaths = None,
+    options: Options = None,
+) -> pa.RecordBatchReader:
+    """Stream a query's rows with their frames decoded, for DuckDB, Polars or pandas.
+
+    Rows come in the order of their keys, and are decoded ahead of the reader as in a loader.
+
+    Args:
+        source: a location, a pypaimon table, or a `table.scan()` query.
+        columns: by default those that the query selects, with the keys.
+        decode: a `Decode` for all video and image columns, or one for each. Give it a `size` if
+            the videos differ in theirs.
+        batch_size: rows in a batch. By default, about 32 MB of pixels.
+        group_key: the column that names an episode.
+        order_key: the column that counts its frames.
+        expand: a column with a whole video, its path or an array of images in each row.
+        on_error: "mask" gives zeros and `<column>_is_bad` for a frame that does not decode.
+        threads: how many cores decode. By default all.
+        processes: as for `WindowLoader`.
+        memory: resident bytes for the batches ahead and the decoders.
+        allowed_paths: the folders and URIs, besides the table's own, that its rows may name.
+        options: the catalog's options, if `source` is a location.
+
+    Returns:
+        A reader that can be read once. Each decoded column is a fixed-shape tensor `[C, H, W]`, so
+        `batch[column].to_numpy_ndarray()` gives `[rows, C, H, W]` without a copy.
+
+    Raises:
+        ValueError: a column is unknown, no row is selected, or a frame does not decode.
+        OSError: the table or a video cannot be read.
+
+    Example:
+        >>> batch = next(pv.scan_frames(table, ["frame_index", "video"], batch_size=8))
+        >>> batch["video"].to_numpy_ndarray().shape
+        (8, 3, 64, 96)
+    """
+    query, keys = Query.of(source, options), (group_key, order_key)
+    names = (
+        checks.names(columns, "columns")
+        if columns is not None
+        else list(query.projection or query.columns)
+    )
+    if columns is None and query.projection is None:
+        names = [*(key for key in keys if key not in names), *names]
+    # The keys go with every row, also where `expand` makes them up.
+    others = [name for name in names if name not in keys] or [group_key]
+    decode = Decode() if decode is None else decode
+    selection = select_features(query, others, *keys, decode, expand, allowed_paths, keys=True)
+    if any(each.on_gpu for each in selection.decodes.values()):
+        raise ArgumentError("Arrow holds frames in main memory, so decode them on the CPU.")
+    reader = RowReader(selection, "anything", on_error)
+    blobs = [n for n in others if is_blob_file_type(query.table.field_dict[n].type)]
+    fetched = list(dict.fromkeys([*reader.decodes, *blobs])) or others[:1]
+    first = read_rows(reader, fetched, np.zeros(1, np.int64))
+    row_bytes = sum(first[name].numpy().nbytes for name in reader.decodes)
+    if batch_size is None:
+        batch_size = min(max(min(_BATCH_BYTES, memory // 16) // (row_bytes + 1), 1), _MOST_ROWS)
+    dataset = SampleDataset(single_rows(reader, fetched))
+    loader = WindowLoader(
+        dataset,
+        batch_size,
+        threads=threads,
+        processes=processes,
+        memory=memory,
+        rank=0,
+        world_size=1,
+    )
+    names += [f"{name}_is_bad" for name in reader.decodes if on_error == "mask"]
+
+    def to_arrow(read: dict[str, Any], start: int) -> pa.RecordBatch:
+        positions = np.arange(start, start + len(read[fetched[0]]))
+        return pa.record_batch([_column(reader, n, read, positions, blobs) for n in names], names)
+
+    schema = to_arrow(first, 0).schema
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        with contextlib.closing(dataset), contextlib.closing(loader):
+            for number, read in enumerate(loader):
+                batch = to_arrow(without_time(read), number * batch_size)
+                if batch.schema != schema:
+                    where = reader.index.describe(fetched[0], number * batch_size)
+                    raise DataError(
+                        f"The frames have another size from {where} on. "
+                        "Pass decode=Decode(size=(height, width))."
+                    )
+                yield batch
+
+    return pa.RecordBatchReader.from_batches(schema, batches())
+
+
+def _column(
+    reader: RowReader, name: str, read: dict[str, Any], positions: Any, blobs: list[str]
+) -> pa.Array:
+    index = reader.index
+    if name == index.group_key:
+        return index.sequences.groups(positions)
+    if name == index.order_key:
+        orders = pa.array(index.sequences.orders(positions))
+        return (
+            orders.cast(index.selection.query.schema.field(name).type)
+            if name in index.selection.query.columns
+            else orders
+        )
+    if name in reader.decodes:
+        pixels = np.ascontiguousarray(read[name].numpy())
+        flat = pa.FixedSizeListArray.from_arrays(pixels.reshape(-1), math.prod(pixels.shape[1:]))
+        kind = pa.fixed_shape_tensor(flat.type.value_type, pixels.shape[1:])
+        return pa.ExtensionArray.from_storage(kind, flat)
+    if name in blobs:
+        return pa.array(read[name], index.selection.query.schema.field(name).type)
+    if name in index.selection.columns:
+        return index.take(name, positions)
+    return pa.array(read[name].numpy())
