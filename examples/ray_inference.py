@@ -4,8 +4,6 @@ import sys
 
 import numpy as np
 import pyarrow as pa
-from pypaimon.schema.data_types import AtomicType
-from pypaimon.schema.schema_change import SchemaChange
 
 import paimon_video as pv
 from paimon_video.integrations.ray import read_windows
@@ -24,12 +22,5 @@ frames = read_windows(pv.ContiguousWindowDataset(table, columns="video"))
 results = frames.map_batches(infer, batch_size=None).iter_batches(batch_format="pyarrow")
 values = pa.concat_tables(results)
 
-# Paimon writes the new column to files of its own, so no video is rewritten.
-if "brightness" not in table.raw_table.field_names:
-    column = SchemaChange.add_column("brightness", AtomicType("DOUBLE"))
-    table.catalog.alter_table(table.identifier, [column])
-ids = table.scan().select(KEYS).with_row_id().to_arrow()
-builder = pv.open_table(location).raw_table.new_batch_write_builder()
-update = builder.new_update().with_update_type(["brightness"])
-builder.new_commit().commit(update.update_by_arrow_with_row_id(ids.join(values, KEYS)))
+pv.set_columns(table, values)  # One snapshot, and no video is rewritten.
 print(f"Wrote the brightness of {len(values)} frames.")

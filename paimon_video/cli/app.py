@@ -16,6 +16,8 @@ from paimon_video.cli import terminal
 from paimon_video.cli.tables import (
     LOCATION_HELP,
     Config,
+    GroupKey,
+    OrderKey,
     TableArguments,
     catalog_options,
     reads_a_table,
@@ -26,6 +28,16 @@ app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable
 
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Size = Annotated[str | None, Option(help="HEIGHTxWIDTH, or one number for the shorter side.")]
+TextColumns = Annotated[list[str] | None, Option(help="A column of the CSV to keep as text.")]
+TextEncoding = Annotated[str | None, Option(help="Of a text file, such as gbk.")]
+DecimalMark = Annotated[Literal[".", ","] | None, Option(help="The CSV's decimal mark.")]
+
+
+def _names(given: list[str] | None) -> dict[str, list[str]]:
+    pairs = [text.partition("=") for text in given or ()]
+    if not all(sign for _, sign, _ in pairs):
+        raise ArgumentError(f"--names takes COLUMN=NAME,NAME,..., not {given}.")
+    return {column: [name.strip() for name in names.split(",")] for column, _, names in pairs}
 
 
 def _size(text: str | None) -> Any:
@@ -63,9 +75,9 @@ def import_(
     labels: Annotated[
         Path | None, Option(help="CSV, Parquet, JSON or a list: a row a video, frame or segment.")
     ] = None,
-    text: Annotated[list[str] | None, Option(help="A column of the CSV to keep as text.")] = None,
-    encoding: Annotated[str | None, Option(help="Of the labels or a list, such as gbk.")] = None,
-    decimal: Annotated[Literal[".", ","] | None, Option(help="The CSV's decimal mark.")] = None,
+    text: TextColumns = None,
+    encoding: TextEncoding = None,
+    decimal: DecimalMark = None,
     bounds: Annotated[
         Literal["seconds", "frames"], Option(help="The unit of a list's start and end.")
     ] = "seconds",
@@ -101,12 +113,64 @@ def import_(
 def info(table: TableArguments, as_json: Json = False) -> None:
     """Show what a table holds, what reading it will cost, and code that opens it."""
     from paimon_video.cli import reports
+    from paimon_video.cli.snippet import snippet
     from paimon_video.inspection.info import table_info
 
     report = table_info(target := table.target())
-    terminal.show(
-        report | {"snippet": reports.snippet(table, target, report)}, as_json, reports.info
-    )
+    terminal.show(report | {"snippet": snippet(table, target, report)}, as_json, reports.info)
+
+
+@app.command()
+@reads_a_table
+def episodes(
+    table: TableArguments,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A .csv or .parquet file to write instead.")
+    ] = None,
+    task: Annotated[
+        str | None, Option(help="Only episodes whose task has this text in it.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List the episodes, with their lengths, tasks and labels. Nothing is decoded."""
+    import pyarrow.compute as pc
+
+    from paimon_video.cli import episode_files, reports
+    from paimon_video.datasets.episodes import episodes
+
+    if output:
+        episode_files.check_output(output)
+    target = table.target()
+    rows = episodes(target.query.scan(), decode=target.named or None, **target.layout)
+    if task is not None:
+        rows = rows.filter(pc.match_substring(rows["task"].cast("string"), task, ignore_case=True))
+    if output:
+        episode_files.write_rows(rows, output)
+        report = {"file": str(output), "episodes": len(rows)}
+        terminal.show(report, as_json, reports.episodes_written)
+    else:
+        terminal.show({"episodes": rows.to_pylist()}, as_json, reports.episodes)
+
+
+@app.command()
+def label(
+    location: Annotated[str, Argument(help=LOCATION_HELP)],
+    file: Annotated[Path, Argument(help="CSV, Parquet or JSON: a row an episode, or a frame.")],
+    text: TextColumns = None,
+    encoding: TextEncoding = None,
+    decimal: DecimalMark = None,
+    group_key: GroupKey = "episode_index",
+    order_key: OrderKey = "frame_index",
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """Add or change columns, such as scores, splits and task texts, in one snapshot."""
+    from paimon_video.cli import labelling, reports
+    from paimon_video.table.location import open_table
+
+    table = open_table(location, options=catalog_options(location, config))
+    report = labelling.run(table, file, (group_key, order_key), decimal, encoding, text or [])
+    terminal.show(report, as_json, reports.labelled)
 
 
 @app.command()
@@ -134,11 +198,22 @@ def preview(
     start: Annotated[int | None, Option(help="The first frame of a window.")] = None,
     length: Annotated[int | None, Option(min=1, help="The window's number of frames.")] = None,
     plot: Annotated[list[str] | None, Option(help="A numeric column to plot.")] = None,
+    everything: Annotated[
+        bool, Option("--all", help="Draw the start, middle and end of every episode.")
+    ] = False,
+    camera: Annotated[str | None, Option(help="For --all. By default the first.")] = None,
 ) -> None:
-    """Draw an episode or a window: cameras side by side, numeric columns beneath."""
-    from paimon_video.inspection.preview import preview
+    """Draw an episode, with its numeric columns beneath, or a sheet of all episodes."""
+    from paimon_video.inspection.preview import preview, preview_all
 
-    preview(table.target(), output, episode, start, length, plot, progress=True)
+    if everything and (episode, start, length, plot or None) != (None,) * 4:
+        raise ArgumentError("--all takes no --episode, --start, --length or --plot. Use --where.")
+    if camera and not everything:
+        raise ArgumentError("--camera goes with --all. One episode is drawn with every camera.")
+    if everything:
+        preview_all(table.target(), output, camera)
+    else:
+        preview(table.target(), output, episode, start, length, plot)
     terminal.say([f"Wrote {output}."])
 
 
@@ -170,15 +245,30 @@ def export(
     root: Annotated[Path, Argument(help="A new folder.")],
     fps: Annotated[float | None, Option(help="For a table that is not from LeRobot.")] = None,
     task: Annotated[str | None, Option(help="For a table without tasks.")] = None,
+    version: Annotated[Literal["v3.0", "v2.1"], Option(help="LeRobot's format.")] = "v3.0",
+    trim: Annotated[bool, Option("--trim", help="Accept a stretch of each episode.")] = False,
+    robot_type: Annotated[str | None, Option(help="By default the table's.")] = None,
+    names: Annotated[list[str] | None, Option(help="Such as action=waist,elbow.")] = None,
+    leave_out: Annotated[list[str] | None, Option(help="A column not to export.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Write whole episodes as a LeRobot v3.0 dataset. Nothing is re-encoded."""
+    """Write episodes as a LeRobot dataset. Video is copied wherever that is exact."""
     from paimon_video.inspection.target import Target
     from paimon_video.lerobot.exporter import export_lerobot
 
     if (target := table.target()) != Target(target.query):
         raise ArgumentError("An export needs video columns and the usual keys. Transcode first.")
-    folder = export_lerobot(target.query.scan(), root, fps=fps, task=task)
+    folder = export_lerobot(
+        target.query.scan(),
+        root,
+        fps=fps,
+        task=task,
+        version=version,
+        trim=trim,
+        robot_type=robot_type,
+        names=_names(names),
+        leave_out=leave_out or (),
+    )
     terminal.show({"root": str(folder)}, as_json, lambda _: [f"Wrote {root}."])
 
 

@@ -19,6 +19,13 @@ from paimon_video.writing.labels import read_labels
 from paimon_video.writing.list_parser import Entry, is_list, read_list
 from paimon_video.writing.writer import Destination
 
+_EXAMPLES = {
+    ".hdf5": "aloha_hdf5.py",
+    ".h5": "aloha_hdf5.py",
+    ".zarr": "diffusion_policy_zarr.py",
+    ".mcap": "mcap_log.py",
+}
+
 logger = logging.getLogger("paimon_video")
 
 Report = dict[str, Any]
@@ -72,6 +79,7 @@ def _import_videos(
 ) -> MultimodalTable:
     entries: list[Entry] = []
     for path in map(Path, sources):
+        _refuse_raw_recording(path)
         if path.is_dir():
             if (info := next(path.glob("*/meta/info.json"), None)) is not None:
                 raise ArgumentError(f"{info.parents[1]} is a LeRobot dataset. Import it alone.")
@@ -86,6 +94,8 @@ def _import_videos(
         else:
             entries.append(Entry("", str(path), None))
     if not entries:
+        for name in report["passed_over"]:
+            _refuse_raw_recording(Path(name))
         raise DataError(f"There are no videos in {', '.join(sources)}.")
     labels = None
     if flags.labels:
@@ -100,6 +110,15 @@ def _import_videos(
     if segments:
         report["segments"] = {"table": segments[0], "rows": segments[1]}
     return table
+
+
+def _refuse_raw_recording(path: Path) -> None:
+    suffix = Path(path.name.lower().removesuffix(".zip")).suffix
+    if suffix in _EXAMPLES:
+        raise ArgumentError(
+            f"{path} is a recording with a layout of its own, so it takes a few lines of "
+            f"Python to import. Begin with examples/{_EXAMPLES[suffix]}."
+        )
 
 
 def _is_lerobot(source: str) -> bool:

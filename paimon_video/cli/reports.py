@@ -4,23 +4,34 @@ import datetime
 from collections.abc import Iterator
 from typing import Any
 
-from paimon_video.cli.tables import TableArguments, config_file
+from humanize import naturalsize
+
 from paimon_video.cli.terminal import aligned
-from paimon_video.inspection.info import CLIP, in_units
-from paimon_video.inspection.target import Target
+from paimon_video.inspection.info import CLIP
+from paimon_video.wording import counted
 
 Report = dict[str, Any]
 
+_WIDEST_CELL = 60
+
 
 def info(report: Report) -> Iterator[str]:
-    counts = (
-        ""
-        if report["frames"] is None
-        else f"{report['episodes']:,} episodes, {report['frames']:,} frames "
-    )
+    held = "" if report["frames"] is None else f"{_episodes_and_frames(report)} "
     at = f"at snapshot {report['snapshot']}" if report["snapshot"] else "and no snapshot yet"
-    yield f"{report['table']}: {counts}{at}"
-    yield f"columns: {', '.join(report['columns'])}"
+    yield f"{report['table']}: {held}{at}"
+    shapes = report["shapes"]
+    columns = [
+        f"{name} {list(shapes[name])}" if name in shapes else name for name in report["columns"]
+    ]
+    yield f"columns: {', '.join(columns)}"
+    if lengths := report["episode_lengths"]:
+        yield "episode lengths: {min:,} to {max:,} frames, median {median:,}".format_map(lengths)
+    if tasks := report["tasks"]:
+        yield f"{counted(report['task_count'], 'task')}:"
+        for text, count in tasks.items():
+            yield f"  {_shortened(text)} ({counted(count, 'episode')})"
+        if report["task_count"] > len(tasks):
+            yield "  ... `paimon-video episodes` lists them all."
     for each in report["snapshots"]:
         time = datetime.datetime.fromtimestamp(each["time_millis"] / 1000)
         yield f"snapshot {each['id']}: {each['kind'].lower()}, {time:%Y-%m-%d %H:%M}"
@@ -38,14 +49,14 @@ def info(report: Report) -> Iterator[str]:
                 c["fps"],
                 c["gop"],
                 c["videos"],
-                in_units(c["bytes"]),
+                naturalsize(c["bytes"]),
                 c["waste"],
                 c["clip_waste"],
             )
             for name, c in cameras.items()
         ]
         heading = "camera", "codec", "size", "fps", "GOP", "videos", "bytes", "waste", "in clips"
-        yield from ("", *aligned([heading, *rows]), "")
+        yield from ("", *aligned(heading, rows), "")
         yield (
             "Waste is the most frames decoded for one used, in uniform order: for single frames, "
             f"and in clips of {CLIP}."
@@ -55,43 +66,51 @@ def info(report: Report) -> Iterator[str]:
         yield from ("", *report["snippet"].split("\n"))
 
 
-def snippet(table: TableArguments, target: Target, report: Report) -> str | None:
-    """Return a program that reads the table. Its strings are ASCII, so they show as they are."""
-    if not report["cameras"] or report["is_faulty"]:
-        return None
-    lines, opening = ["import paimon_video as pv"], ascii(table.location)
-    if config := config_file(table.location, table.config):
-        lines.append("from pypaimon.cli.cli import load_catalog_config")
-        opening += f", options=load_catalog_config({str(config)!a})"
-    at = {"tag_name": table.tag, "snapshot_id": table.snapshot}
-    scan = f"table.scan({''.join(f'{k}={v!a}' for k, v in at.items() if v is not None)})"
-    arguments = [scan + (f".where({table.where!a})" if table.where else "")]
-    arguments.append(f"columns={target.cameras!a}")
-    usual = Target(target.query).layout
-    arguments += [f"{key}={value!a}" for key, value in target.layout.items() if value != usual[key]]
-    decodes = {}
-    for name, camera in report["cameras"].items():
-        given = {"size": (camera["height"], camera["width"]) if camera.get("is_mixed") else None}
-        given["frame_column"] = target.decodes()[name].frame_column  # type: ignore[assignment]
-        inner = ", ".join(f"{key}={value!a}" for key, value in given.items() if value)
-        if inner or name not in {*target.query.video_columns, target.expand}:
-            decodes[name] = f"{name!a}: pv.Decode({inner})"
-    arguments += [f"decode={{{', '.join(decodes.values())}}}"] * bool(decodes)
-    arguments += ["gaps='split'"] * report["has_gaps"] + ["window_size=2", "boundary='pad'"]
-    lines += ["", f"table = pv.open_table({opening})", "dataset = pv.ContiguousWindowDataset("]
-    lines += [*(f"    {argument}," for argument in arguments), ")"]
-    return "\n".join([*lines, "loader = pv.WindowLoader(dataset, batch_size=32, shuffle='local')"])
+def _episodes_and_frames(report: Report) -> str:
+    return f"{counted(report['episodes'], 'episode')}, {counted(report['frames'], 'frame')}"
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _WIDEST_CELL else f"{text[: _WIDEST_CELL - 3]}..."
+
+
+def episodes(report: Report) -> Iterator[str]:
+    def cell(value: Any) -> str | None:
+        if isinstance(value, float):
+            return f"{value:.6g}"
+        return None if value is None else _shortened(str(value))
+
+    if rows := report["episodes"]:
+        yield from aligned(list(rows[0]), [list(map(cell, row.values())) for row in rows])
+    yield counted(len(rows), "episode")
+
+
+def episodes_written(report: Report) -> Iterator[str]:
+    yield f"Wrote {counted(report['episodes'], 'episode')} to {report['file']}."
+
+
+def labelled(report: Report) -> Iterator[str]:
+    if not report["columns"]:
+        yield f"{report['table']} has these values already."
+        return
+    yield (
+        f"Set {', '.join(report['columns'])} from {counted(report['rows'], 'row')}, by "
+        f"{report['by']}. {report['table']} is at snapshot {report['snapshot']}."
+    )
+    if report["unchanged"]:
+        yield f"unchanged: {', '.join(report['unchanged'])}"
 
 
 def verify(report: Report) -> Iterator[str]:
     for problem in report["problems"]:
-        where = [f"episode {problem['episode']}"] * (problem["episode"] is not None)
-        where += filter(None, [problem["column"]])
+        where = [] if problem["episode"] is None else [f"episode {problem['episode']}"]
+        if problem["column"]:
+            where.append(problem["column"])
         yield f"{', '.join(where) or report['table']}: {problem['kind']}: {problem['detail']}"
     if not report["cameras"]:
         yield "No video was checked. Name a column of paths or bytes with --expand or --decode."
     if not report["problems"]:
-        yield f"No problems in {report['rows_checked']:,} rows of {report['table']}."
+        yield f"No problems in {counted(report['rows_checked'], 'row')} of {report['table']}."
     elif report["filter"] and not report["filter"].isprintable():
         yield "--json has the filter that leaves these out; a terminal cannot show it."
     elif report["filter"]:
@@ -106,12 +125,13 @@ def bench(report: Report) -> Iterator[str]:
         (name, f"{way['samples_per_second']:,.0f}", way["decoded_per_delivered"])
         for name, way in report["ways"].items()
     ]
-    yield from aligned([("", "samples/s", "decodes a frame"), *rows])
+    yield from aligned(("", "samples/s", "decodes a frame"), rows)
     yield report["advice"]
 
 
 def imported(report: Report) -> Iterator[str]:
-    yield "Added {episodes:,} episodes with {frames:,} frames to {table}.".format_map(report)
+    added = f"{counted(report['episodes'], 'episode')} with {counted(report['frames'], 'frame')}"
+    yield f"Added {added} to {report['table']}."
     yield f"columns: {', '.join(f'{name} {kind}' for name, kind in report['columns'].items())}"
     if cut := report["cut"]:
         yield (

@@ -29,6 +29,10 @@ def _layout(text: str) -> Any:
     return Option(help=text, rich_help_panel="Other layouts")
 
 
+GroupKey = Annotated[str, _layout("The column that names an episode.")]
+OrderKey = Annotated[str, _layout("The column that counts its frames.")]
+
+
 def config_file(location: str, config: Path | None) -> Path | None:
     """A local path needs no catalog options, so the default file is not read for one."""
     is_local_path = "/" in location and "://" not in location
@@ -61,8 +65,8 @@ class TableArguments:
     where: Annotated[str | None, _rows("A filter, such as \"task = 'pick'\".")] = None
     tag: Annotated[str | None, _rows("Read this tag.")] = None
     snapshot: Annotated[int | None, _rows("Read this snapshot.")] = None
-    group_key: Annotated[str, _layout("The column that names an episode.")] = "episode_index"
-    order_key: Annotated[str, _layout("The column that counts its frames.")] = "frame_index"
+    group_key: GroupKey = "episode_index"
+    order_key: OrderKey = "frame_index"
     expand: Annotated[str | None, _layout("A column with a whole video in each row.")] = None
     decode: Annotated[list[str] | None, _layout("A column of paths, videos or images.")] = None
     frame_column: Annotated[str | None, _layout("The frame numbers for --decode.")] = None

@@ -32,10 +32,11 @@ def show(report: dict[str, Any], as_json: bool, lines: Callable[[Any], Iterable[
         say(lines(report))
 
 
-def aligned(rows: Sequence[Sequence[object]]) -> list[str]:
+def aligned(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    from tabulate import tabulate
+
     cells = [["-" if cell is None else plain(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return tabulate(cells, list(map(plain, heading)), "plain", disable_numparse=True).split("\n")
 
 
 class Warnings(logging.Handler):

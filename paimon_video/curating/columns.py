@@ -47,7 +47,7 @@ def set_columns(
     Rows that `values` does not name keep what they had, which in a new column is NULL. Keys that
     match no row are counted in a warning. A new column of equally long lists of floats becomes a
     vector column, which `table.search` can use. A column named `task` is the task's text for
-    every reader.
+    every reader, and NULL in it leaves a row's task as it is.
 
     Args:
         table: a location or a pypaimon table. It needs data evolution, as all imported tables have.
@@ -88,7 +88,8 @@ def set_columns(
     new = _fitted(query, rows.drop_columns(keys))
     with storage_errors(f"Cannot change {query.name}"):
         snapshot = latest_snapshot(table)
-    changes = Changes(*match_rows(query.at(snapshot), rows.select(keys)), new)
+    texts = [name for name in new.column_names if name == tasks.TEXT]
+    changes = Changes(*match_rows(query.at(snapshot), rows.select(keys)), new, texts)
     with _adding_columns(table, new.schema) as changed:
         _commit(changed, Query.of(changed).at(snapshot), changes, _task_filler(query, new))
     if isinstance(given, MultimodalTable):  # Or it would go on reading with its old schema.

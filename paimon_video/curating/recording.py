@@ -214,7 +214,8 @@ def _gathered(
     spread: Spread,
 ) -> list[_Item]:
     items: list[_Item] = []
-    for number, each in enumerate(with_progress(given, spread.progress and fps and "Encoding")):
+    may_encode = spread.progress and fps is not None
+    for number, each in enumerate(with_progress(given, may_encode and "Encoding")):
         episode = each if isinstance(each, Episode) else Episode({"video": each})
         own = _id_of(episode)
         if own is not None and not ids.is_new(own):
@@ -309,7 +310,8 @@ def _append(
         return destination.append(episodes, spread.progress, spread.on_ray)
 
     def with_id(number: int) -> CheckedEpisode:
-        episode, own = episodes[number], pa.scalar(_id_of(items[number].episode), pa.string())
+        episode: CheckedEpisode = episodes[number]
+        own = pa.scalar(_id_of(items[number].episode), pa.string())
         if EPISODE_ID in episode.columns:
             raise ArgumentError(f"In {episode.name}, rename {EPISODE_ID!r}: it is to hold the id.")
         return replace(

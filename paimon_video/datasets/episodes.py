@@ -70,7 +70,7 @@ def episodes(
         An Arrow table with a row for each episode, sorted by key. It has the key, `length` in
         frames, `seconds`, `fps` and the first row's `task`. Each camera has `<camera>_width`,
         `_height`, `_codec` and `_has_sound`. Then comes each column that is constant within
-        episodes, and what a LeRobot dataset's makers noted about each episode. What is not known is NULL.
+        episodes, and what a LeRobot dataset's makers noted about each. What is not known is NULL.
 
     Raises:
         ValueError: a column is unknown, or no row is selected.

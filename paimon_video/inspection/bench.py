@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from humanize import naturalsize
+
 from paimon_video.datasets.base import source_of
 from paimon_video.datasets.loader import WindowLoader
 from paimon_video.datasets.windows import ContiguousWindowDataset
 from paimon_video.decode.cache.store import FrameCache
-from paimon_video.inspection.info import in_units
 from paimon_video.inspection.target import Target
 from paimon_video.runtime.progress import with_progress
 from paimon_video.storage.scratch import scratch_folder
@@ -84,8 +85,10 @@ def _advice(ways: dict[str, dict[str, float]], needed: int, room: int) -> str:
     if speeds["warm cache"] <= _WORTH_IT * max(speeds["local"], speeds["uniform"]):
         return f"Use shuffle={order}. A cache gains little."
     if needed > room:
-        return f"Use shuffle={order}. A cache is faster, if you have a disk for {in_units(needed)}."
+        return (
+            f"Use shuffle={order}. A cache is faster, if you have a disk for {naturalsize(needed)}."
+        )
     return (
-        f"For several epochs, use shuffle=True with a FrameCache of {in_units(needed * 1.1)}. "
+        f"For several epochs, use shuffle=True with a FrameCache of {naturalsize(needed * 1.1)}. "
         f"Without one, use shuffle={order}."
     )

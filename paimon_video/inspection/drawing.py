@@ -1,103 +1,114 @@
 """Labelled tiles of cameras, and line plots to go beneath them."""
 
 import functools
-import unicodedata
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib import font_manager, rc_context
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-MARGIN, LINE, PLOT_HEIGHT = 8, 18, 84
-INK, FAINT, MARK = "#202124", "#d5d8dc", "#d9480f"
+MARGIN = 8
 
-_COLOURS = "#1f6fb2", "#e8710a", "#2e933c", "#c5221f", "#7b4fb5", "#8c564b", "#d6569b", "#12a4af"
-_AXIS_WIDTH = 68
+_LINE, _PLOT_HEIGHT, _DPI = 18, 150, 100
+_INK, _MARK = "#202124", "#d9480f"
+_LEGEND_ROWS, _LONGEST_NAME = 8, 24
+_STYLES = "-", "--", ":", "-."  # Each goes with ten colours.
 
 
 @functools.cache
 def _font() -> Any:
-    try:
-        return ImageFont.truetype("DejaVuSans.ttf", 12)
-    except OSError:
-        return ImageFont.load_default(13)
+    return ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 12)  # Matplotlib ships it.
+
+
+def _printable(text: str, length: int) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text[:length])
 
 
 def write(pen: ImageDraw.ImageDraw, at: tuple[float, float], text: str, width: float) -> None:
     """Write one line, cut to `width`."""
-    text = "".join(letter if letter.isprintable() else " " for letter in text[:400])
-    if _font().getname()[0] != "DejaVu Sans":  # Pillow's own font has no accents.
-        text = "".join(
-            c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c)
-        )
+    text = _printable(text, 400)
     while text and pen.textlength(text, _font()) > width:
         text = text[:-4] + "..." if len(text) > 4 else ""
-    pen.text(at, text, INK, _font())
+    pen.text(at, text, _INK, _font())
 
 
 def tile(pictures: Mapping[str, Image.Image], caption: str) -> Image.Image:
     """Put cameras side by side, each under its name, with `caption` beneath."""
     width = sum(picture.width + 2 for picture in pictures.values()) - 2
     height = max(picture.height for picture in pictures.values())
-    image, left = Image.new("RGB", (width, height + 2 * LINE), "white"), 0
+    image, left = Image.new("RGB", (width, height + 2 * _LINE), "white"), 0
     pen = ImageDraw.Draw(image)
     for name, picture in pictures.items():
         write(pen, (left, 1), name, picture.width)
-        image.paste(picture, (left, LINE))
+        image.paste(picture, (left, _LINE))
         left += picture.width + 2
-    write(pen, (0, LINE + height + 1), caption, width)
+    write(pen, (0, _LINE + height + 1), caption, width)
     return image
 
 
+class Lines(NamedTuple):
+    values: NDArray[np.float64]  # `[T, N]`
+    names: Sequence[str]  # Of the N, if they have any.
+
+
 class Plots:
-    """A plot for each column of `[T, N]` values, over one time axis."""
+    """A plot for each column, over one time axis."""
 
-    def __init__(
-        self, columns: Mapping[str, NDArray[Any]], orders: Sequence[int], width: int
-    ) -> None:
-        self._first, self._last = orders[0], orders[-1]
-        self._left, self._right = MARGIN + _AXIS_WIDTH, width - MARGIN
-        self._tops = [LINE + n * (PLOT_HEIGHT + LINE + MARGIN) for n in range(len(columns))]
-        height = self._tops[-1] + PLOT_HEIGHT + LINE + MARGIN if columns else 0
-        self.image = Image.new("RGB", (width, height), "white")
-        pen, xs = ImageDraw.Draw(self.image), self._x(np.asarray(orders))
-        for top, (name, values) in zip(self._tops, columns.items(), strict=True):
-            write(pen, (self._left, top - LINE + 2), name, self._right - self._left)
-            pen.rectangle((self._left, top, self._right, top + PLOT_HEIGHT), outline=FAINT)
-            finite = values[np.isfinite(values)]
-            low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
-            write(pen, (MARGIN, top), f"{high:.3g}", _AXIS_WIDTH)
-            write(pen, (MARGIN, top + PLOT_HEIGHT - 14), f"{low:.3g}", _AXIS_WIDTH)
-            ys = top + 3 + (PLOT_HEIGHT - 6) * ((high - values) / ((high - low) or np.inf))
-            for number, line in enumerate(ys.T):
-                points = np.c_[xs, line][np.isfinite(line)]
-                points = np.r_[points, np.add(points, (4, 0))] if len(points) == 1 else points
-                pen.line(points.ravel().tolist(), _COLOURS[number % len(_COLOURS)])
-        if columns:
-            bottom = self._tops[-1] + PLOT_HEIGHT + 2
-            write(pen, (self._left, bottom), str(self._first), 100)
-            write(pen, (self._right - 8 * len(str(self._last)), bottom), str(self._last), 100)
+    def __init__(self, columns: Mapping[str, Lines], orders: Sequence[int], width: int) -> None:
+        self.image = Image.new("RGB", (width, 0))
+        self._axes: list[Any] = []
+        if not columns:
+            return
+        # A table's text is no formula, and may have letters that the font lacks.
+        with rc_context({"text.parse_math": False, "font.size": 7}), warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)
+            inches = width / _DPI, _PLOT_HEIGHT * len(columns) / _DPI
+            figure = Figure(inches, _DPI, layout="constrained")
+            self._axes = list(figure.subplots(len(columns), sharex=True, squeeze=False)[:, 0])
+            for axes, (name, lines) in zip(self._axes, columns.items(), strict=True):
+                _plot(axes, name, lines, orders)
+            canvas = FigureCanvasAgg(figure)
+            canvas.draw()
+        self.image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
 
-    def _x(self, orders: Any) -> Any:
-        share = (orders - self._first) / max(self._last - self._first, 1)
-        return self._left + share * (self._right - self._left)
-
-    def marked(self, orders: Sequence[int], length: int = PLOT_HEIGHT) -> Image.Image:
+    def marked(self, orders: Sequence[int], length: float = np.inf) -> Image.Image:
+        """Return the plots with a mark at each of these frames, rising from the axis."""
         image = self.image.copy()
         pen = ImageDraw.Draw(image)
-        for x, bottom in ((self._x(o), top + PLOT_HEIGHT) for o in orders for top in self._tops):
-            pen.line((x, bottom - length, x, bottom), MARK, 2)
+        for axes in self._axes:
+            bottom = image.height - axes.bbox.y0
+            for x, _ in axes.transData.transform([(order, 0) for order in orders]):
+                pen.line((x, bottom - min(length, axes.bbox.height), x, bottom), _MARK, 2)
         return image
+
+
+def _plot(axes: Any, title: str, lines: Lines, orders: Sequence[int]) -> None:
+    marker = "." if len(orders) == 1 else ""
+    drawn = [
+        axes.plot(orders, line, f"C{n % 10}{marker}{_STYLES[n // 10 % 4]}", linewidth=1)[0]
+        for n, line in enumerate(lines.values.T)
+    ]
+    axes.set_title(_printable(title, 80), loc="left")
+    axes.margins(x=0)
+    if len(drawn) > 1:
+        names = lines.names or [str(number) for number in range(len(drawn))]
+        labels = [f" {_printable(name, _LONGEST_NAME)}" for name in names[: len(drawn)]]
+        beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
+        axes.legend(drawn, labels, ncols=-(-len(drawn) // _LEGEND_ROWS), labelspacing=0.2, **beside)
 
 
 def page(title: str, tiles: Sequence[Image.Image], across: int, plots: Image.Image) -> Image.Image:
     step_x, step_y = (max(sizes) + MARGIN for sizes in zip(*(t.size for t in tiles), strict=True))
-    bottom = MARGIN + LINE + step_y * -(-len(tiles) // across)
+    bottom = MARGIN + _LINE + step_y * -(-len(tiles) // across)
     image = Image.new("RGB", (plots.width, bottom + plots.height), "white")
     write(ImageDraw.Draw(image), (MARGIN, 5), title, plots.width - 2 * MARGIN)
     for number, each in enumerate(tiles):
         row, column = divmod(number, across)
-        image.paste(each, (MARGIN + column * step_x, MARGIN + LINE + row * step_y))
+        image.paste(each, (MARGIN + column * step_x, MARGIN + _LINE + row * step_y))
     image.paste(plots, (0, bottom))
     return image

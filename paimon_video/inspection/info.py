@@ -1,28 +1,32 @@
 """What a table holds, and what reading it will cost."""
 
 import contextlib
-import math
 from collections import Counter
 from typing import Any
 
 import numpy as np
+from humanize import naturalsize
 
 from paimon_video.arrays import evenly
 from paimon_video.errors import PaimonVideoError, StorageError
 from paimon_video.inspection.target import Target
 from paimon_video.inspection.verify import in_keys
+from paimon_video.lerobot import tasks
 from paimon_video.loading.reader import RowReader
 from paimon_video.media.packets import PacketTable
 from paimon_video.runtime.parallel import in_threads
 from paimon_video.storage.encoded import NULL, ImageRun, Ranges
 from paimon_video.storage.errors import storage_errors
+from paimon_video.table.index import FrameIndex
 from paimon_video.table.snapshot import snapshot_of
 from paimon_video.table.tags import tagged
+from paimon_video.writing.fitting import array_shapes
 
 CLIP = 16
 
 _VIDEOS_SAMPLED = 32
 _SNAPSHOTS_LISTED = 10
+_TASKS_LISTED = 10
 _LONG_GOP = 8
 
 
@@ -47,6 +51,10 @@ def table_info(target: Target) -> dict[str, Any]:
         "columns": {field.name: str(field.type) for field in table.fields},
         "episodes": None,
         "frames": None,
+        "episode_lengths": None,
+        "task_count": 0,
+        "tasks": {},
+        "shapes": {},
         "cameras": {},
         "advice": [],
     }
@@ -58,11 +66,13 @@ def table_info(target: Target) -> dict[str, Any]:
         if not {target.group_key, target.order_key} <= {*query.columns}:
             return report
     try:
+        report["shapes"] = array_shapes(query)
         reader = target.open()
     except StorageError as error:
         return report | {"advice": [str(error)]}
     sequences = reader.index.sequences
     report |= {"episodes": len(sequences.keys.unique()), "frames": sequences.row_count}
+    report |= _episodes(reader.index)
     report["has_gaps"] = len(sequences.keys) > report["episodes"]
     unreadable = [why for _, why in reader.index.left_out if why]
     report["is_faulty"] = bool(
@@ -76,6 +86,19 @@ def table_info(target: Target) -> dict[str, Any]:
     report["cameras"] = {name: _camera(reader, name) for name in target.cameras}
     report["advice"] += _advice(list(report["cameras"].values()), report["frames"])
     return report
+
+
+def _episodes(index: FrameIndex) -> dict[str, Any]:
+    firsts = np.unique(index.first_sequences)
+    lengths = np.add.reduceat(index.sequences.lengths, firsts)
+    figures = {"min": lengths.min(), "median": np.median(lengths), "max": lengths.max()}
+    found: dict[str, Any] = {"episode_lengths": {k: round(v) for k, v in figures.items()}}
+    if tasks.task_sources(index.selection.query):
+        with contextlib.suppress(PaimonVideoError):  # `verify` reports unreadable metadata.
+            texts = tasks.task_texts(index).find(index, index.sequences.starts[firsts])
+            counts = Counter(text for text in texts if text is not None)
+            found |= {"task_count": len(counts), "tasks": dict(counts.most_common(_TASKS_LISTED))}
+    return found
 
 
 def _camera(reader: RowReader, column: str) -> dict[str, Any]:
@@ -135,13 +158,8 @@ def _advice(cameras: list[dict[str, Any]], frames: int) -> list[str]:
     if any((camera["waste"] or 1) > 1 for camera in known):
         advice.append(
             f'shuffle="local" decodes each frame about once an epoch, and a FrameCache of '
-            f"{in_units(decoded)} only once ever."
+            f"{naturalsize(decoded)} only once ever."
         )
     if any((camera["gop"] or 1) > _LONG_GOP for camera in known):
         advice.append("For a uniform shuffle without a cache, `paimon-video transcode` to GOP 2.")
     return advice
-
-
-def in_units(size: float) -> str:
-    power = min(int(math.log10(max(size, 1))) // 3, 5)
-    return f"{size / 1000**power:.{1 if power else 0}f} {' kMGTP'[power].strip()}B"

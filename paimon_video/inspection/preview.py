@@ -1,6 +1,6 @@
-"""A contact sheet or a clip of one episode."""
+"""A contact sheet or a clip of one episode, and a sheet of all episodes."""
 
-import os
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,19 +15,51 @@ from paimon_video.datasets.notebook import to_image
 from paimon_video.errors import ArgumentError, OutOfRangeError
 from paimon_video.inspection import drawing
 from paimon_video.inspection.target import Target
-from paimon_video.lerobot.features import BOOKKEEPING
+from paimon_video.lerobot import tasks
+from paimon_video.lerobot.features import BOOKKEEPING, value_names
 from paimon_video.lerobot.metadata import Companions, is_lerobot_table
 from paimon_video.loading.read import read_rows
 from paimon_video.loading.reader import RowReader
 from paimon_video.runtime.progress import with_progress
 from paimon_video.storage.errors import storage_errors
+from paimon_video.storage.scratch import scratch_folder
+from paimon_video.table.index import FrameIndex
 from paimon_video.table.snapshot import PinnedScan
 from paimon_video.table.values import is_numeric
+from paimon_video.wording import counted
 from paimon_video.writing.encoder import Encoding
 
-_SHEET_WIDTH, _LEAST_WIDTH, _TILES = 1400, 480, 12
+_SHEET_WIDTH, _LEAST_WIDTH, _TILES, _MOST_ACROSS = 1400, 640, 12, 6
 _HEIGHTS = {".png": 144, ".mp4": 288}
 _MOST_PLOTS, _MOST_LINES = 6, 32
+_MOST_EPISODES, _EPISODE_HEIGHT = 1000, 80
+
+
+class _Pictures:
+    """Each camera's pictures, all of the size and the white of its first."""
+
+    def __init__(self, reader: RowReader, height: int, sample: Int64s) -> None:
+        self._reader, self._height = reader, height
+        self._sizes: dict[str, tuple[int, int]] = {}
+        self._whites = {
+            name: max(float(read_rows(reader, [name], at)[name].max()) for at in sample[:, None])
+            for name in reader.index.selection.depths
+        }
+
+    def at(self, camera: str, position: int, label: str) -> tuple[str, Image.Image]:
+        found = read_rows(self._reader, [camera], np.array([position]), follows=True)
+        picture = to_image(found[camera][0].numpy(), self._whites.get(camera))
+        own_size = picture.width * self._height // picture.height, self._height
+        if found[f"{camera}_is_bad"].any():
+            label += " (unreadable)"
+        return label, ImageOps.pad(picture, self._sizes.setdefault(camera, own_size))
+
+
+@contextlib.contextmanager
+def _whole_or_not(output: Path) -> Iterator[Path]:
+    with storage_errors(f"Cannot write {output}"), scratch_folder(output.parent) as scratch:
+        yield scratch / output.name
+        (scratch / output.name).replace(output)
 
 
 def preview(
@@ -37,7 +69,6 @@ def preview(
     start: int | None,
     length: int | None,
     plotted: list[str] | None,
-    progress: bool,
 ) -> None:
     """Draw `length` rows from `start` on; by default all of the first episode."""
     if (height := _HEIGHTS.get(output.suffix.lower())) is None:
@@ -51,59 +82,83 @@ def preview(
     if target.group_key in query.columns:  # So that the other episodes' cells are not scanned.
         known = PinnedScan(query, [target.group_key]).distinct()
         target = target.narrowed([_chosen(target, known.to_pylist(), episode)], keep=True)
-    tasks = ["task_index"] * (is_lerobot_table(query.table) and "task_index" not in plotted)
-    reader = target.open(*plotted, *tasks, size=height)
+    reader = target.open(*plotted, size=height)
     key, positions, orders = _rows(target, reader, episode, start, length)
-    title = f"{query.name}, {target.group_key} {key}"
-    if is_lerobot_table(query.table):
-        number = reader.index.take("task_index", positions[:1])[0].as_py()
-        title += f": {Companions(query.table).labels('task').get(number, '')}"
+    (task,) = _task_suffixes(reader.index, positions[:1])
+    title = f"{query.name}, {target.group_key} {key}{task}"
+    pictures = _Pictures(reader, height, evenly(positions, _TILES))
 
     def tile(row: int) -> Image.Image:
-        pictures, caption = {}, f"{target.order_key} {orders[row]}"
-        for name in target.cameras:
-            found = read_rows(reader, [name], positions[row : row + 1], follows=True)
-            picture = to_image(found[name][0].numpy(), whites.get(name))
-            sizes.setdefault(name, (picture.width * height // picture.height, height))
-            label = name.removeprefix("observation.images.")
-            pictures[label + " (unreadable)" * bool(found[f"{name}_is_bad"].any())] = ImageOps.pad(
-                picture, sizes[name]
-            )
-        return drawing.tile(pictures, caption)
-
-    sizes: dict[str, tuple[int, int]] = {}
-    whites = {
-        name: max(
-            float(read_rows(reader, [name], at)[name].max())
-            for at in evenly(positions, _TILES)[:, None]
+        labelled = (
+            pictures.at(name, positions.item(row), name.removeprefix("observation.images."))
+            for name in target.cameras
         )
-        for name in reader.index.selection.depths
-    }
+        return drawing.tile(dict(labelled), f"{target.order_key} {orders[row]}")
+
     step = tile(0).width + drawing.MARGIN
     is_sheet = output.suffix.lower() == ".png"
     shown = evenly(np.arange(len(positions)), _TILES).tolist()
-    across = max(1, min(_SHEET_WIDTH // step, len(shown), 6)) if is_sheet else 1
-    values = {name: _values(reader, name, positions) for name in plotted}
-    plots = drawing.Plots(values, orders, max(across * step + drawing.MARGIN, _LEAST_WIDTH))
+    across = max(1, min(_SHEET_WIDTH // step, len(shown), _MOST_ACROSS)) if is_sheet else 1
+    lines = _lines(reader.index, plotted, positions)
+    plots = drawing.Plots(lines, orders, max(across * step + drawing.MARGIN, _LEAST_WIDTH))
 
     def frames() -> Iterator[NDArray[Any]]:
-        for row in with_progress(range(len(positions)), progress and "Drawing"):
+        for row in with_progress(range(len(positions)), "Drawing"):
             page = np.asarray(drawing.page(title, [tile(row)], 1, plots.marked([orders[row]])))
             even = [(0, size % 2) for size in page.shape[:2]]  # Players need even sizes.
             yield np.pad(page, [*even, (0, 0)], "edge").transpose(2, 0, 1)
 
-    unfinished = output.with_name(f".{output.name}.{os.getpid()}")
-    with storage_errors(f"Cannot write {output}"):
-        try:
-            if is_sheet:
-                marked = plots.marked([orders[row] for row in shown], length=6)
-                drawing.page(title, list(map(tile, shown)), across, marked).save(unfinished, "PNG")
-            else:
-                fps = reader.frame_rate(target.cameras[0], positions)
-                Encoding("h264", gop=30, crf=20).encode(frames(), fps, unfinished)
-            unfinished.replace(output)
-        finally:
-            unfinished.unlink(missing_ok=True)
+    with _whole_or_not(output) as unfinished:
+        if is_sheet:
+            marked = plots.marked([orders[row] for row in shown], length=6)
+            drawing.page(title, list(map(tile, shown)), across, marked).save(unfinished, "PNG")
+        else:
+            fps = reader.frame_rate(target.cameras[0], positions)
+            Encoding("h264", gop=30, crf=20).encode(frames(), fps, unfinished, measure=False)
+
+
+def preview_all(target: Target, output: Path, camera: str | None) -> None:
+    """Draw one camera's first, middle and last frame of each episode."""
+    if output.suffix.lower() != ".png":
+        raise ArgumentError(f"A sheet of all episodes is a .png file, not {output.name}.")
+    target.require_cameras()
+    camera = camera or target.cameras[0]
+    checks.known_columns([camera], target.cameras, "--camera", "the cameras")
+    reader = target.open(size=_EPISODE_HEIGHT)
+    sequences, firsts = reader.index.sequences, np.unique(reader.index.first_sequences)
+    if len(firsts) > _MOST_EPISODES:
+        raise ArgumentError(
+            f"A sheet holds {_MOST_EPISODES:,} episodes, and {target.query.name} has "
+            f"{len(firsts):,}. Choose some with --where."
+        )
+    starts, lengths = sequences.starts[firsts], np.add.reduceat(sequences.lengths, firsts)
+    pictures = _Pictures(reader, _EPISODE_HEIGHT, evenly(starts, _TILES))
+    keys, suffixes = sequences.keys.take(firsts).to_pylist(), _task_suffixes(reader.index, starts)
+    tiles = []
+    for n in with_progress(range(len(firsts)), "Drawing"):
+        first, length = starts.item(n), lengths.item(n)
+        labels = (
+            f"{target.group_key.removesuffix('_index')} {keys[n]}",
+            "",
+            counted(length, "frame"),
+        )
+        steps = 0, length // 2, length - 1
+        three = [
+            pictures.at(camera, first + s, label) for s, label in zip(steps, labels, strict=True)
+        ]
+        tiles.append(drawing.tile(dict(three), suffixes[n].removeprefix(": ")))
+    step = tiles[0].width + drawing.MARGIN
+    across = max(1, min(_SHEET_WIDTH // step, len(tiles)))
+    title = f"{target.query.name}, {camera}: {counted(len(tiles), 'episode')}"
+    no_plots = Image.new("RGB", (across * step + drawing.MARGIN, 0))
+    with _whole_or_not(output) as unfinished:
+        drawing.page(title, tiles, across, no_plots).save(unfinished, "PNG")
+
+
+def _task_suffixes(index: FrameIndex, positions: Int64s) -> list[str]:
+    if not tasks.task_sources(index.selection.query):
+        return [""] * len(positions)
+    return [f": {text}" if text else "" for text in tasks.task_texts(index).find(index, positions)]
 
 
 def _chosen(target: Target, known: list[Any], episode: str | None) -> Any:
@@ -136,14 +191,19 @@ def _rows(
     return key, positions[chosen], orders[chosen].tolist()
 
 
-def _values(reader: RowReader, column: str, positions: Int64s) -> NDArray[np.float64]:
-    """Return `[T, N]`, with NaN for what is NULL or missing."""
+def _lines(index: FrameIndex, columns: list[str], positions: Int64s) -> dict[str, drawing.Lines]:
+    table = index.selection.query.table
+    features = Companions(table, index.snapshot).info["features"] if is_lerobot_table(table) else {}
+    lines = {}
+    for name in columns:
+        rows = [_flat(row)[:_MOST_LINES] for row in index.take(name, positions).to_pylist()]
+        width = max(map(len, rows))
+        values = np.array(
+            [row + [None] * (width - len(row)) for row in rows], float
+        )  # NULL is NaN.
+        lines[name] = drawing.Lines(values, value_names(features[name]) if name in features else [])
+    return lines
 
-    def flat(value: Any) -> list[Any]:
-        return (
-            [leaf for item in value for leaf in flat(item)] if isinstance(value, list) else [value]
-        )
 
-    rows = [flat(row)[:_MOST_LINES] for row in reader.index.take(column, positions).to_pylist()]
-    width = max(map(len, rows))
-    return np.array([row + [None] * (width - len(row)) for row in rows], float)
+def _flat(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in _flat(item)] if isinstance(value, list) else [value]

@@ -6,6 +6,7 @@ from typing import Any
 from pypaimon.common.predicate_builder import PredicateBuilder
 
 from paimon_video.errors import ArgumentError
+from paimon_video.lerobot import tasks
 from paimon_video.lerobot.hints import is_image_feature, select_features
 from paimon_video.loading.reader import RowReader
 from paimon_video.options import Decode
@@ -41,12 +42,14 @@ class Target:
         return {name: replace(self.named.get(name, Decode()), size=size) for name in self.cameras}
 
     def open(self, *others: str, size: int | None = None) -> RowReader:
-        """Read the cameras and `others`, however faulty their rows are."""
+        """Read the cameras, the tasks and `others`, however faulty their rows are."""
         columns = [*self.cameras, *others] or [self.group_key]
         keys = self.group_key, self.order_key
         selection = select_features(
             self.query, columns, *keys, self.decodes(size), self.expand, keys=True
         )
+        if tasks.task_sources(self.query):
+            selection = tasks.with_tasks(selection)
         return RowReader(selection, "anything", "mask")
 
     def narrowed(self, episodes: list[Any], *, keep: bool) -> "Target":

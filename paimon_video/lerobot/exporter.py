@@ -1,21 +1,28 @@
-"""Write whole episodes of a table as a LeRobot v3.0 dataset."""
+"""Write episodes of a table as a LeRobot dataset."""
 
 import logging
 import os
 from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, Literal
 
 from paimon_video import checks
 from paimon_video.errors import ArgumentError, DataError, report
-from paimon_video.lerobot import companions, metadata
+from paimon_video.lerobot import companions, metadata, tasks
+from paimon_video.lerobot import features as feature
+from paimon_video.lerobot.dataset_files import V21Files, V30Files
 from paimon_video.lerobot.dataset_writer import DatasetWriter
-from paimon_video.lerobot.features import BOOKKEEPING
-from paimon_video.lerobot.hints import is_image_feature, select_features
-from paimon_video.lerobot.inferred import infer_feature, infer_fps, warn_of_new_times
+from paimon_video.lerobot.inferred import (
+    has_null,
+    infer_feature,
+    infer_fps,
+    open_features,
+    warn_of_new_times,
+)
 from paimon_video.lerobot.meta import Meta
 from paimon_video.loading.reader import RowReader
-from paimon_video.options import Decode
 from paimon_video.runtime.progress import with_progress
 from paimon_video.storage.errors import storage_errors
 from paimon_video.storage.paths import absolute, is_uri
@@ -23,8 +30,11 @@ from paimon_video.storage.scratch import scratch_folder
 from paimon_video.table.index import FrameIndex
 from paimon_video.table.location import Location, Options
 from paimon_video.table.query import Query, Source
-from paimon_video.table.selection import GROUP_KEY, ORDER_KEY
+from paimon_video.table.selection import GROUP_KEY
 from paimon_video.table.snapshot import PinnedScan
+from paimon_video.wording import argument
+
+_FILES: dict[str, type[V30Files | V21Files]] = {"v3.0": V30Files, "v2.1": V21Files}
 
 logger = logging.getLogger("paimon_video")
 
@@ -37,55 +47,84 @@ def export_lerobot(
     task: str | None = None,
     options: Options = None,
     progress: bool = True,
+    version: Literal["v3.0", "v2.1"] = "v3.0",
+    trim: bool = False,
+    where: str | None = None,
+    robot_type: str | None = None,
+    names: Mapping[str, Sequence[str]] | None = None,
+    leave_out: str | Iterable[str] = (),
 ) -> Path:
-    """Write the episodes that `source` selects to the new folder `root`, and return it.
+    """Write the episodes that `source` selects as a LeRobot dataset.
 
-    Episodes, frames and tasks are numbered from 0, and statistics are computed afresh. No video
-    is re-encoded. The folder appears whole or not at all.
+    Episodes, frames and tasks are numbered from 0, and statistics are computed afresh. Video is
+    copied packet for packet where that is exact. Otherwise it is encoded, and a warning says why.
+    The folder appears whole or not at all.
 
     Args:
+        source: a location, a pypaimon table, or a `table.scan()` query.
+        root: a new or empty local folder.
         fps: for a table that is not from LeRobot. By default that of its timestamps or videos.
-        task: the task's text, for such a table if it has no `task` column.
+        task: the text of every episode's task, for such a table.
+        options: the catalog's options, if `source` is a location.
+        progress: show a bar on standard error.
+        version: "v2.1" is what openpi and GR00T read. It has no depth or language features.
+        trim: accept one unbroken stretch of each episode, such as the rows between its idle ends.
+        where: a further filter on the rows. In it, `task` is the task's text.
+        robot_type: by default the table's.
+        names: the name of each value in a column, as in `{"action": ["waist", "elbow"]}`.
+        leave_out: columns not to export. A column that was added to a LeRobot table and is NULL in
+            an exported row is left out anyway, with a warning.
+
+    Returns:
+        The folder.
+
+    Raises:
+        ValueError: the folder is not empty, an episode is not whole, or LeRobot cannot hold a
+            column.
+        OSError: the table cannot be read, or the folder cannot be written.
+
+    Example:
+        >>> late = {"where": "frame_index >= 10", "trim": True, "progress": False}
+        >>> root = pv.export_lerobot(table, "late", task="look", version="v2.1", **late)
+        >>> sorted(path.name for path in root.glob("data/*/*"))
+        ['episode_000000.parquet', 'episode_000001.parquet']
     """
-    if is_uri(place := absolute(os.fspath(root))):
-        raise ArgumentError(f"An export goes to a local folder, not {root}.")
-    target = Path(place)
-    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        raise ArgumentError(f"{root} exists already. Export to a new or empty folder.")
-    query = Query.of(source, options)
-    reader = _read(query)
-    index, base = reader.index, None
-    if metadata.is_lerobot_table(query.table):
-        if fps is not None or task is not None:
-            raise ArgumentError(f"{query.name} has its own fps and tasks; drop fps= and task=.")
-        base = companions.read_meta(metadata.Companions(query.table, index.snapshot))
-    elif task is None and "task" not in index.selection.columns:
-        raise ArgumentError(f"LeRobot needs a task. Pass task=, or give {query.name} that column.")
+    target = _new_folder(root)
+    files_of = _FILES[checks.one_of(version, "version", tuple(_FILES))]
+    query = Query.of(source, options).with_new_column(tasks.TEXT)
+    query = query if where is None else tasks.where(query, where, argument("where"))
+    is_lerobot = metadata.is_lerobot_table(query.table)
+    if is_lerobot and (fps is not None or task is not None):
+        raise ArgumentError(
+            f"{query.name} has its own rate and tasks. Drop {argument('fps')} and "
+            f"{argument('task')}."
+        )
+    if task is None and not tasks.task_sources(query):
+        raise ArgumentError(
+            f"LeRobot needs a task. Pass {argument('task')}, or give {query.name} that column."
+        )
     if fps is not None and checks.finite(fps, "fps") <= 0:
         raise ArgumentError(f"fps must be positive, not {fps!r}.")
-    is_everything = _check_whole(index, base)
+    reader = open_features(query, _columns(query, leave_out))
+    index, base = reader.index, None
+    if is_lerobot:
+        base = companions.read_meta(metadata.Companions(query.table, index.snapshot))
+    is_everything = _check_episodes(index, base, trim)
     fps = base.info["fps"] if base else fps or infer_fps(reader)
+    features = feature.with_names(_features(reader, base, fps), names)
+    info = {"robot_type": None, **(base.info if base else {}), "fps": fps, "features": features}
+    info["robot_type"] = robot_type or info["robot_type"]
+    files_of.check(features)
     warn_of_new_times(index, fps)
     reader.warn_of_lost_sound("The export")
-    known = base.info["features"] if base else {}
-    features = {
-        name: known.get(name) or infer_feature(reader, name, fps)
-        for name in index.selection.columns
-        if name != "task" and (name in known or name not in BOOKKEEPING)
-    }
-    for name, dtype in BOOKKEEPING.items():
-        features.setdefault(name, {"dtype": dtype, "shape": [1], "names": None})
     if not reader.decodes:
-        logger.warning(
-            "No video or image column of %s is selected, so none is exported.", query.name
-        )
-    info = {**(base.info if base else {"robot_type": None}), "fps": fps, "features": features}
+        logger.warning("No video or image column of %s is selected.", query.name)
 
     with storage_errors(f"Cannot write {root}"):
         target.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(target.parent) as scratch:
             folder = scratch / target.name  # Made with the usual permissions.
-            writer = DatasetWriter(reader, folder, info, base, task, is_everything)
+            writer = DatasetWriter(reader, files_of(folder), info, base, task, is_everything)
             episodes = range(len(index.sequences.lengths))
             for episode in with_progress(episodes, progress and "Exporting"):
                 writer.add(episode)
@@ -94,22 +133,52 @@ def export_lerobot(
     return target
 
 
-def _read(query: Query) -> RowReader:
-    selected = {*(query.projection or query.columns), *BOOKKEEPING}
-    columns = [name for name in query.columns if name in selected]
-    is_foreign_blob = {
-        name
-        for name in columns
-        if query.schema.field(name).type == "large_binary"
-        and not metadata.feature_of(query.table, name)
-    }
-    decode = {n: Decode() for n in columns if is_image_feature(query, n) or n in is_foreign_blob}
-    selection = select_features(query, columns, GROUP_KEY, ORDER_KEY, decode, None, keys=True)
-    return RowReader(selection, "split")
+def _new_folder(root: Location) -> Path:
+    if is_uri(place := absolute(os.fspath(root))):
+        raise ArgumentError(f"An export goes to a local folder, not {root}.")
+    target = Path(place)
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise ArgumentError(f"{root} exists already. Export to a new or empty folder.")
+    return target
 
 
-def _check_whole(index: FrameIndex, base: Meta | None) -> bool:
-    """Refuse parts of episodes. Return whether every episode is selected."""
+def _columns(query: Query, leave_out: str | Iterable[str]) -> list[str]:
+    optional = [name for name in query.columns if name not in feature.BOOKKEEPING]
+    unwanted = checks.column_list(leave_out, optional, argument("leave_out"), "the features")
+    selected = {*(query.projection or query.columns), *feature.BOOKKEEPING}
+    return [name for name in query.columns if name in selected and name not in unwanted]
+
+
+def _features(reader: RowReader, base: Meta | None, fps: float) -> dict[str, Any]:
+    index, known = reader.index, base.info["features"] if base else {}
+    features, incomplete = {}, []
+    for name in index.selection.columns:
+        if name == tasks.TEXT or (name in feature.BOOKKEEPING and name not in known):
+            continue
+        may_be_null = name in reader.decodes or (
+            name in known and name not in feature.numeric(known)
+        )
+        is_own_text = base is None and index.schema.field(name).type == "string"
+        if not may_be_null and not is_own_text and has_null(index, name):
+            incomplete.append(name)
+        else:
+            features[name] = known.get(name) or infer_feature(reader, name, fps)
+    if incomplete and base is None:
+        raise DataError(
+            f"The columns {incomplete} of {index.name} hold NULL, which LeRobot cannot read. Fill "
+            f"them in, select other episodes, or pass {argument('leave_out', incomplete[0])}."
+        )
+    if incomplete:
+        logger.warning(
+            "The columns %s are left out, since LeRobot cannot read their NULLs. To keep them, "
+            "fill them in or select other episodes.",
+            incomplete,
+        )
+    return features | {n: own for n, own in feature.bookkeeping().items() if n not in features}
+
+
+def _check_episodes(index: FrameIndex, base: Meta | None, trim: bool) -> bool:
+    """Refuse what is no episode. Return whether every episode is selected."""
     sequences, query = index.sequences, index.selection.query
     if base is not None:
         listed = base.episodes.select(["episode_index", "length"]).to_pydict()
@@ -120,12 +189,18 @@ def _check_whole(index: FrameIndex, base: Meta | None) -> bool:
     keys, selected = sequences.keys.to_pylist(), Counter[object]()
     for key, length in zip(keys, sequences.lengths.tolist(), strict=True):
         selected[key] += length
-    runs = Counter(keys)
-    problems = [
-        (f"episode {key!r}: ", DataError(f"{count} of its {whole.get(key, 0)} rows are selected"))
-        for key, count in selected.items()
-        if count != whole.get(key)
-    ] or [(f"episode {key!r}: ", DataError("it has a gap")) for key in runs if runs[key] > 1]
+    problems = []
+    for key, stretches in Counter(keys).items():
+        count, length = selected[key], whole.get(key, 0)
+        if count > length or (count < length and not trim):
+            problems.append((key, f"{count} of its {length} rows are selected"))
+        elif stretches > 1:
+            problems.append((key, "it has a gap"))
     if problems:
-        raise report(problems, f"Only whole episodes of {index.name} can be exported.")
+        summary = f"Only whole episodes of {index.name} can be exported"
+        if trim:
+            summary = f"Only one unbroken stretch of each episode of {index.name} can be exported"
+        else:
+            summary += f", or with {argument('trim', True)} one unbroken stretch of each"
+        raise report([(f"episode {k!r}: ", DataError(why)) for k, why in problems], f"{summary}.")
     return len(selected) == len(whole)

@@ -1,28 +1,75 @@
-"""LeRobot's features for columns that were not imported from it."""
+"""A table's columns as LeRobot's features, also those that were not imported from it."""
 
 import contextlib
 import logging
+from collections.abc import Iterator
 
 import numpy as np
+import pyarrow as pa
 
 from paimon_video.arrays import Seconds
 from paimon_video.errors import DataError, DecodeError
-from paimon_video.lerobot.features import Feature
+from paimon_video.lerobot import metadata, tasks
+from paimon_video.lerobot.features import Feature, image_feature, video_feature
+from paimon_video.lerobot.hints import is_image_feature, select_features
+from paimon_video.loading.figures import Stats
 from paimon_video.loading.read import read_rows
 from paimon_video.loading.reader import RowReader
-from paimon_video.media.packets import PacketTable
+from paimon_video.loading.statistics import PixelCounts
+from paimon_video.options import Decode
 from paimon_video.rates import whole_if_close
 from paimon_video.runtime.parallel import in_threads
 from paimon_video.storage.encoded import NULL
 from paimon_video.table.index import FrameIndex
+from paimon_video.table.query import Query
+from paimon_video.table.selection import GROUP_KEY, ORDER_KEY
 from paimon_video.table.times import clock_of, episode_rates
 from paimon_video.table.values import is_numeric
 from paimon_video.wording import argument
 
+FRAMES_SAMPLED = 500  # For a camera's statistics.
+
 _FIRST = np.zeros(1, np.int64)
 _JITTER = 0.025
+_ROWS_AT_ONCE = 1 << 14
 
 logger = logging.getLogger("paimon_video")
+
+
+def open_features(query: Query, columns: list[str]) -> RowReader:
+    """Read these columns and the tasks. A column of bytes is taken to hold images."""
+    decode = {
+        name: Decode()
+        for name in columns
+        if is_image_feature(query, name)
+        or (
+            query.schema.field(name).type == "large_binary"
+            and not metadata.feature_of(query.table, name)
+        )
+    }
+    selection = select_features(query, columns, GROUP_KEY, ORDER_KEY, decode, None, keys=True)
+    if tasks.task_sources(query):
+        selection = tasks.with_tasks(selection)
+    return RowReader(selection, "split")
+
+
+def values_of(index: FrameIndex, column: str) -> Iterator[pa.Array]:
+    """Yield all of a column, in parts."""
+    rows = index.sequences.row_count
+    for start in range(0, rows, _ROWS_AT_ONCE):
+        yield index.take(column, np.arange(start, min(start + _ROWS_AT_ONCE, rows)))
+
+
+def has_null(index: FrameIndex, column: str) -> bool:
+    return any(values.null_count for values in values_of(index, column))
+
+
+def camera_figures(index: FrameIndex, camera: str, pixels: PixelCounts) -> Stats:
+    """Depth is read in millimetres, and LeRobot describes it in the feature's own unit."""
+    stats, depth = pixels.describe(), index.selection.depths.get(camera)
+    if depth is None or depth.per_unit == 1:
+        return stats
+    return {key: value if key == "count" else value / 1000 for key, value in stats.items()}
 
 
 def infer_feature(reader: RowReader, column: str, fps: float) -> Feature:
@@ -33,24 +80,16 @@ def infer_feature(reader: RowReader, column: str, fps: float) -> Feature:
     if column not in reader.decodes and not is_numeric(kind):
         raise DataError(
             f"LeRobot has no feature for the column {column!r} of {index.name}, which is {kind}. "
-            "Leave it out with .select([...])."
+            f"Pass {argument('leave_out', column)}."
         )
     value = read_rows(reader, [column], _FIRST)[column][0].numpy()
     if column not in reader.decodes:
         return {"dtype": value.dtype.name, "shape": list(value.shape) or [1], "names": None}
-    channels, height, width = value.shape
-    camera = {"shape": [height, width, channels], "names": ["height", "width", "channels"]}
     if column in index.images:
-        return {"dtype": "image", **camera}
-    setup = _first_table(reader, column).packets.setup
-    info = {"height": height, "width": width, "codec": setup.codec, "pix_fmt": setup.pixel_format}
-    info = {f"video.{key}": v for key, v in (info | {"fps": fps, "channels": channels}).items()}
-    return {"dtype": "video", **camera, "info": info | {"has_audio": False, "is_depth_map": False}}
-
-
-def _first_table(reader: RowReader, column: str) -> PacketTable:
-    video = reader.index.locate(column, _FIRST)[0].item()
-    return reader.open_video(column, video).table
+        channels, height, width = value.shape
+        return image_feature(height, width, channels)
+    video = index.locate(column, _FIRST)[0].item()
+    return video_feature(reader.open_video(column, video).table, fps)
 
 
 def infer_fps(reader: RowReader) -> float:

@@ -13,7 +13,7 @@ from paimon_video.media.fetch import read_packets
 from paimon_video.media.source import open_stream
 
 
-def remux(video: Video, frames: range, fps: float, path: Path) -> int:
+def remux(video: Video, frames: range, fps: float, path: Path, may_hold_more: bool = True) -> int:
     """Write the fewest packets that hold `frames`, at `fps`. Return where `frames` begin in it."""
     table, packets = video.table, video.table.packets
     if frames.start < 0 or frames.stop > len(table):
@@ -25,6 +25,8 @@ def remux(video: Video, frames: range, fps: float, path: Path) -> int:
     first = int(shown.min())
     if first < 0:
         raise DecodeError("its video has packets that show no picture")
+    if len(shown) > len(frames) and not may_hold_more:
+        raise DecodeError("it is cut where its frames depend on others")
     shown -= first
     delay = int((np.arange(len(shown)) - shown).max())
     rate, keys = Fraction(fps).limit_denominator(1001), set(table.starts[0].tolist())

@@ -44,6 +44,10 @@ class Sequences(NamedTuple):
     def groups(self, positions: Int64s) -> pa.Array:
         return self.keys.take(self.starts.searchsorted(positions, "right") - 1)
 
+    def positions_in(self, sequence: int) -> Int64s:
+        positions: Int64s = self.starts[sequence] + np.arange(self.lengths[sequence])
+        return positions
+
     def positions(self, groups: pa.Array, orders: Int64s) -> Int64s:
         """Return the position of each pair of keys, or -1 if there is no such row."""
         low, stop = self.of_groups(groups)
@@ -104,13 +108,15 @@ class SequencesBuilder:
         orders, rows, lengths = (runs[name].to_numpy() for name in ("order", "row", "length"))
         same_group, lasts = _same_as_before(groups), orders + lengths - 1
         steps = orders[1:] - lasts[:-1]
-        for at in () if allowed == "anything" else np.flatnonzero(same_group & (steps < 1))[:1]:
+        if allowed != "anything" and (doubled := same_group & (steps < 1)).any():
+            at = doubled.argmax()
             raise DataError(
                 f"{self._table_name} has a duplicate: {self._group_key} {groups[at].as_py()!r} has "
                 f"{self._order_key} {orders[at + 1]} twice. Filter or delete one of the rows."
             )
         gaps = same_group & (steps != 1)
-        for at in () if allowed != "error" else np.flatnonzero(gaps)[:1]:
+        if allowed == "error" and gaps.any():
+            at = gaps.argmax()
             raise DataError(
                 f"{self._group_key} {groups[at].as_py()!r} of {self._table_name} is not "
                 f"contiguous: {self._order_key} {lasts[at]} is followed by {orders[at + 1]}. "

@@ -27,7 +27,7 @@ from paimon_video.writing.fitting import CheckedEpisode, Episodes
 from paimon_video.writing.folders import read_folder
 from paimon_video.writing.labels import Labels
 from paimon_video.writing.list_parser import Entry, read_list
-from paimon_video.writing.videos import PathLike, check_videos, checked_episode
+from paimon_video.writing.videos import check_videos, checked_episode
 from paimon_video.writing.writer import Destination
 
 _ROUNDING = 0.0006  # Seconds. Matroska rounds its timestamps to milliseconds.
@@ -37,7 +37,7 @@ logger = logging.getLogger("paimon_video")
 
 
 def import_file_list(
-    path: PathLike,
+    path: Location,
     location: Location,
     *,
     bounds: Literal["seconds", "frames"] = "seconds",

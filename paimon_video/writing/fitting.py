@@ -162,11 +162,8 @@ class Shapes:
         checks.known_columns(ragged, schema.names, "ragged", "the imported columns")
         arrays = [field.name for field in schema if is_array(field.type) and is_numeric(field.type)]
         self._watched = [name for name in arrays if name not in ragged]
-        self._stored: dict[str, Shape | None] = {}
+        self._stored = array_shapes(query) if query is not None and self._watched else {}
         self._first: dict[str, Shape] = {}
-        if query is not None and self._watched:
-            rows = PinnedScan(replace(query, limit=_ROWS_SAMPLED), self._watched).to_table()
-            self._stored = {name: _shape(rows[name]) for name in self._watched}
 
     def checked(self, episode: CheckedEpisode) -> CheckedEpisode:
         for name in [name for name in self._watched if name in episode.rows.column_names]:
@@ -186,6 +183,15 @@ class Shapes:
                     *(name, list(shape), episode.name, list(first), hint),
                 )
         return episode
+
+
+def array_shapes(query: Query) -> dict[str, Shape]:
+    """Return the shape of each column of numeric arrays whose first rows agree in it."""
+    arrays = [f for f in query.schema if is_array(f.type) and is_numeric(f.type)]
+    if not arrays:
+        return {}
+    first = PinnedScan(replace(query, limit=_ROWS_SAMPLED), [f.name for f in arrays]).to_table()
+    return {f.name: shape for f in arrays if (shape := _shape(first[f.name])) is not None}
 
 
 def _shape(values: pa.ChunkedArray) -> Shape | None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pypaimon.write import global_index_update_checker as indexes
 from pypaimon.write.commit_message import CommitMessage
@@ -30,13 +31,14 @@ class Changes(NamedTuple):
     row_ids: Int64s
     sources: Int64s
     values: pa.Table
+    kept_if_null: Sequence[str] = ()  # The columns in which NULL leaves the old value.
 
 
 class _Group(NamedTuple):
     """The files that hold the columns of the same rows."""
 
     first: int
-    count: int
+    rows: int
     partition: tuple[Any, ...]
     files: list[Any]
 
@@ -116,12 +118,15 @@ def _merged(
         )
         both = pa.concat_tables([olds, values.take(changes.sources[places[is_new]])])
         rows = both.take(np.where(is_new, len(ids) + np.cumsum(is_new) - 1, np.arange(len(ids))))
+        for name in changes.kept_if_null:
+            kept = pc.coalesce(rows[name], olds[name])
+            rows = rows.set_column(rows.column_names.index(name), name, kept)
         rows = finish(read, rows) if finish else rows
         for start in range(written, ids[-1] + 1, step):
             yield rows.take(ids.searchsorted(np.arange(start, min(start + step, ids[-1] + 1))))
         written, last = int(ids[-1]) + 1, rows.slice(len(rows) - 1)
-    for start in range(written, group.first + group.count, step):
-        yield last.take(np.zeros(min(step, group.first + group.count - start), np.int64))
+    for start in range(written, group.first + group.rows, step):
+        yield last.take(np.zeros(min(step, group.first + group.rows - start), np.int64))
 
 
 def _write(
@@ -150,7 +155,7 @@ def _write(
                 writer.write_table(pa.Table.from_arrays(arrays, schema=writer.schema))
     size = table.file_io.get_file_size
     return [
-        file_meta(table, path, size(path), group.count, names, first_row_id=group.first)
+        file_meta(table, path, size(path), group.rows, names, first_row_id=group.first)
         for path, names in columns.items()
     ]
 
@@ -194,7 +199,7 @@ def _stale_indexes(scan: PinnedScan, groups: Sequence[_Group], columns: list[str
     for entry in indexes.scan_global_index_entries(scan.table, scan.snapshot):
         meta = entry.index_file.global_index_meta
         if indexes.indexed_field_names(meta, names).intersection(columns) and any(
-            group.first <= meta.row_range_end and meta.row_range_start < group.first + group.count
+            group.first <= meta.row_range_end and meta.row_range_start < group.first + group.rows
             for group in groups
         ):
             stale.append(entry)

@@ -15,6 +15,7 @@ from PIL import Image
 
 import paimon_video as pv
 from tests.support import clips, robots, tables
+from tests.support.images import contains
 from tests.support.programs import ROOT
 from tests.support.truth import plain_decode
 
@@ -115,15 +116,6 @@ def test_paths_and_nasty_text(cli, tmp_path):
     assert cli("info", *layout, "--where", found["filter"], "--json").json["frames"] == 60
     cli("preview", *layout, "--episode", "fine", "-o", "a.png")
     assert "--expand" in cli("info", TABLE).out
-
-
-def contains(sheet, picture):
-    """Whether `picture` is somewhere on `sheet`, by its first row and then whole."""
-    rows = np.lib.stride_tricks.sliding_window_view(sheet, picture.shape[1:], (1, 2))[:, :, 0]
-    return any(
-        np.array_equal(sheet[y : y + len(picture), x : x + picture.shape[1]], picture)
-        for y, x in np.argwhere((sheet[:, : rows.shape[1]] == picture[0, 0]).all(2))
-    )
 
 
 def test_preview_shows_the_frames_asked_for(cli, tmp_path):

@@ -1,14 +1,17 @@
 import json
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import paimon_video as pv
 from paimon_video.decode.videos import Video
 from paimon_video.lerobot import dataset_writer
 from paimon_video.lerobot.remux import remux
 from paimon_video.writing.files import opened_video
-from tests.support import clips, robots, tables
+from tests.support import clips, robots, tables, toy
 from tests.support.robots import ALL_KINDS, TOP, V21, V30, truth
 from tests.support.truth import plain_decode
 
@@ -74,3 +77,63 @@ def test_a_stretch_of_any_video_is_copied_exactly_or_refused(tmp_path, path):
             return
     copied = plain_decode(tmp_path / "out.mp4")[first : first + len(frames)]
     assert all(np.array_equal(a, whole[n]) for a, n in zip(copied, frames, strict=True))
+
+
+def shown(root):
+    """Return each exported row's shade, once it is certain that its picture has that shade."""
+    rows = truth(root)
+    assert list(map(toy.number_of, pixels(rows, toy.CAMERA))) == [row["shade"] for row in rows]
+    assert [row["timestamp"] for row in rows] == pytest.approx(
+        [r["frame_index"] / 10 for r in rows]
+    )
+    return [row["shade"] for row in rows]
+
+
+@settings(max_examples=12)
+@given(st.sampled_from(["v2.1", "v3.0"]), st.integers(0, 4), st.integers(1, 8))
+def test_any_stretch_is_exported_with_its_frames(tmp_path_factory, version, first, count):
+    folder = tmp_path_factory.mktemp("trim")
+    table = robots.imported(folder, toy.Toy(3).save(folder / "toy"))
+    where = f"frame_index >= {first} AND frame_index < {first + count}"
+    root = pv.export_lerobot(table, folder / "out", version=version, trim=True, where=where)
+    wanted = [n for rows in toy.Toy(3).shown for n in rows[first : first + count]]
+    assert shown(root) == wanted == toy.shades(robots.imported(folder / "again", root))
+
+
+def test_only_a_cut_that_cannot_be_copied_is_encoded_and_that_is_said(tmp_path, caplog):
+    table = robots.imported(tmp_path, V30)  # Its keyframes are the even frames of each episode.
+    for first, is_exact in ((0, True), (2, True), (1, False)):
+        arguments = {"version": "v2.1", "trim": True, "where": f"frame_index >= {first}"}
+        found = pixels(truth(pv.export_lerobot(table, tmp_path / str(first), **arguments)), TOP)
+        wanted = pixels([row for row in truth(V30) if row["frame_index"] >= first], TOP)
+        assert np.array_equal(found, wanted) == is_exact == ("encoded again" not in caplog.text)
+        assert np.abs(found.astype(int) - wanted).mean() < 4
+    with pytest.raises(pv.PaimonVideoError, match="episode 0: it has a gap"):
+        pv.export_lerobot(table, tmp_path / "gap", trim=True, where="frame_index != 3")
+
+
+def test_rows_that_skip_frames_are_encoded(tmp_path, caplog):
+    dataset = toy.Toy(3)
+    dataset.keep(1, [0, 2, 4, 6])
+    table = robots.imported(tmp_path, dataset.save(tmp_path / "toy"))
+    assert shown(pv.export_lerobot(table, tmp_path / "out")) == toy.shades(table)
+    assert "encoded again for episode 1" in caplog.text
+
+
+def test_a_null_in_an_added_column_has_a_way_out(tmp_path, caplog):
+    scores = {"episode_index": [1], "score": [0.5], "split": ["test"]}
+    table = pv.set_columns(robots.imported(tmp_path, V30), scores)
+    assert not {"score", "split"} & truth(pv.export_lerobot(table, tmp_path / "all"))[0].keys()
+    assert "['score', 'split'] are left out" in caplog.text
+    root = pv.export_lerobot(table, tmp_path / "scored", where="score > 0")
+    assert {(row["score"], row["split"]) for row in truth(root)} == {(0.5, "test")}
+    assert pq.read_table(root / robots.EPISODES)["source_episode_index"].to_pylist() == [1]
+    plain = pv.set_columns(tables.imported(tmp_path, *[clips.clip("av1_gop2.mp4")] * 2), scores)
+    with pytest.raises(pv.PaimonVideoError, match="leave_out='score'"):
+        pv.export_lerobot(plain, tmp_path / "plain", task="look")
+    assert len(truth(pv.export_lerobot(plain, tmp_path / "a", task="a", leave_out="score"))) == 120
+
+
+def test_v21_refuses_what_it_cannot_hold(tmp_path):
+    with pytest.raises(pv.PaimonVideoError, match=r"no depth or language.*leave_out="):
+        pv.export_lerobot(robots.imported(tmp_path, ALL_KINDS), tmp_path / "out", version="v2.1")

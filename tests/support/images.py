@@ -46,3 +46,12 @@ def movi_record(seed, frames=24, size=(64, 64)):
         name: [as_png(frame, 8 * frame.itemsize) for frame in sequence]
         for name, sequence in values.items()
     }
+
+
+def contains(sheet, picture):
+    """Whether `picture` is somewhere on `sheet`, by its first row and then whole."""
+    rows = np.lib.stride_tricks.sliding_window_view(sheet, picture.shape[1:], (1, 2))[:, :, 0]
+    return any(
+        np.array_equal(sheet[y : y + len(picture), x : x + picture.shape[1]], picture)
+        for y, x in np.argwhere((sheet[:, : rows.shape[1]] == picture[0, 0]).all(2))
+    )

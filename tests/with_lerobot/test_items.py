@@ -4,6 +4,7 @@ import pickle
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
@@ -12,10 +13,10 @@ from pypaimon.multimodal.lerobot import PaimonLeRobotDataset
 
 import paimon_video as pv
 import paimon_video.integrations.lerobot
-from tests.support import clips, robots, s3, tables
+from tests.support import clips, robots, s3, tables, toy
 from tests.support.needs import need
 from tests.support.robots import ALL_KINDS, TOP, V21, V30, WRIST
-from tests.support.truth import assert_frames
+from tests.support.truth import assert_frames, plain_decode
 
 WINDOWS = {TOP: [-2 / 30, 0], WRIST: [0], "action": [n / 30 for n in range(9)], "next.done": [0]}
 OTHER_WINDOWS = {
@@ -163,3 +164,53 @@ def test_max_eval_samples_finds_each_rows_task(table):
     for name in ("task_index", "index", "frame_index"):
         ours, theirs = (each.hf_dataset.data.column(name).to_pylist() for each in both)
         assert ours == theirs
+
+
+def test_statistics_describe_the_episodes_that_are_served(tmp_path):
+    table, rows = robots.imported(tmp_path, V30), robots.truth(V30)
+    pv.pin(table, "whole")
+    kept = [row for row in rows if row["episode_index"] != 1]
+    filtered = plugged(table, storage_options={"where": f"task = '{rows[0]['task']}'"})
+    table.delete("episode_index = 1")
+    pixels = np.array([plain_decode(row[TOP][0])[row[TOP][1]] for row in kept]) / 255
+    for dataset in (filtered, plugged(table)):
+        assert_same(dataset, LeRobotDataset("made/up", V30, episodes=[0, 2]))
+        stats, actions = dataset.meta.stats, [row["action"] for row in kept]
+        assert stats["action"]["std"] == pytest.approx(np.std(actions, 0))
+        assert stats["action"]["q99"] == pytest.approx(np.quantile(actions, 0.99, 0))
+        assert stats[TOP]["mean"].ravel() == pytest.approx(pixels.mean((0, 2, 3)))
+    original = LeRobotDataset("made/up", V30).meta.stats
+    assert str(plugged(table, revision="whole").meta.stats) == str(original)
+    with pytest.raises(pv.PaimonVideoError, match="needs whole episodes"):
+        plugged(table, storage_options={"where": "frame_index < 3"})
+
+
+def test_edits_reach_the_items(tmp_path, caplog):
+    table, rows = robots.imported(tmp_path, V30), robots.truth(V30)
+    pv.pin(table, "before")
+    zero = [0.0] * len(rows[0]["action"])
+    pv.set_columns(table, {"episode_index": [1], "task": ["stack"], "action": [zero], "some": [1]})
+    pv.set_columns(table, {"episode_index": [0, 1, 2], "score": [0.5, 1.5, 2.5]})
+    dataset = plugged(table, delta_timestamps={"score": [0, 1 / 30]})
+    items = dataset.__getitems__(range(len(rows)))
+    tasks = ["stack" if row["episode_index"] == 1 else row["task"] for row in rows]
+    assert [item["task"] for item in items] == tasks
+    assert [dataset.meta.tasks.index[int(item["task_index"])] for item in items] == tasks
+    assert dataset.hf_dataset[11]["task_index"] == items[11]["task_index"]
+    assert dataset.meta.episodes[1]["tasks"] == ["stack"]
+    assert items[11]["score"].tolist() == [1.5, 1.5] and dataset.meta.stats["score"]["max"] == 2.5
+    actions = [zero if row["episode_index"] == 1 else row["action"] for row in rows]
+    assert dataset.meta.stats["action"]["mean"] == pytest.approx(np.mean(actions, 0))
+    assert "some" not in items[0] and "['some']" in caplog.text
+    assert plugged(table, storage_options={"where": "some = 1"})[0]["some"] == 1
+    assert_same(plugged(table, revision="before"), LeRobotDataset("made/up", V30))
+
+
+def test_a_recorded_table_is_served_and_exported(tmp_path):
+    frames, actions = [toy.picture(n) for n in range(6)], np.float32(np.eye(6))
+    episode = pv.Episode({TOP: frames}, {"action": actions}, task="wave")
+    table = pv.import_videos([episode] * 2, tmp_path / "default.db/t", fps=10)
+    ours = plugged(table)
+    assert_same(ours, LeRobotDataset("made/up", pv.export_lerobot(table, tmp_path / "out")))
+    assert (toy.number_of(ours[9][TOP]), ours[9]["task"]) == (3, "wave")
+    assert ours.meta.stats[TOP]["mean"].shape == (3, 1, 1)

@@ -3,6 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
 import paimon_video as pv
 from tests.support import robots
 
@@ -36,3 +40,24 @@ def test_stock_lerobot_train_gives_the_same_losses(tmp_path):
     )
     assert len(ours) == 4 and list(tmp_path.rglob("*.frames"))
     assert ours == losses(tmp_path / "theirs", f"--dataset.root={robots.V30}")
+
+
+def test_a_checkpoint_has_the_statistics_of_the_curated_episodes(tmp_path):
+    table, rows = robots.imported(tmp_path, robots.V30), robots.truth(robots.V30)
+    outlier = [100.0] * len(rows[0]["action"])
+    pv.set_columns(table, {"episode_index": [1], "action": [outlier]})
+    pv.set_columns(table, {"episode_index": [0, 1, 2], "score": [0.9, 0.1, 0.8]})
+    pv.pin(table, "run")
+    found = losses(
+        tmp_path / "run",
+        "--dataset.discover_packages_path=paimon_video.integrations.lerobot",
+        f"--dataset.root=file://{tmp_path}/default.db/robot",
+        "--dataset.revision=run",
+        '--dataset.storage_options={"where": "score > 0.5"}',
+        "--save_checkpoint=true",
+        "--num_workers=0",
+    )
+    path = next((tmp_path / "run").rglob("policy_preprocessor*normalizer*.safetensors"))
+    kept = [row["action"] for row in rows if row["episode_index"] != 1]
+    assert len(found) == 4
+    assert load_file(path)["action.std"] == pytest.approx(np.std(kept, 0), rel=1e-5)

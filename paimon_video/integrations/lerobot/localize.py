@@ -2,8 +2,6 @@
 
 import difflib
 import json
-import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,9 +13,13 @@ from pypaimon.common.options.config_option import ConfigOption
 
 from paimon_video.decode.cache.store import FrameCache
 from paimon_video.errors import ArgumentError, DataError, NotFoundError
+from paimon_video.lerobot import tasks
 from paimon_video.lerobot.companions import read_meta
-from paimon_video.lerobot.metadata import Companions
+from paimon_video.lerobot.meta import Meta
+from paimon_video.lerobot.metadata import Companions, edited_features
+from paimon_video.lerobot.serving import served_meta
 from paimon_video.storage.errors import storage_errors
+from paimon_video.storage.scratch import scratch_folder
 from paimon_video.table.location import is_table_path, open_table
 from paimon_video.table.query import Query
 from paimon_video.table.snapshot import snapshot_of
@@ -26,8 +28,8 @@ from paimon_video.table.tags import tagged
 FORMAT = "paimon"
 
 _PIN = "meta/paimon.json"
-_CACHE, _CACHE_BYTES = "frame_cache", "frame_cache_bytes"
-_OURS = _CACHE, _CACHE_BYTES
+_CACHE, _CACHE_BYTES, _WHERE = "frame_cache", "frame_cache_bytes", "where"
+_OURS = _CACHE, _CACHE_BYTES, _WHERE
 # Options with these before a dot go to a storage or a catalog as they are.
 _FAMILIES = {"s3", "s3a", "oss", "header", "jdbc", "hadoop", "dfs", "local-cache", "paimon-video"}
 
@@ -84,34 +86,53 @@ def localize_root(
     query = Query.of(table.scan(tag_name=revision or None))
     if (snapshot := snapshot_of(query.table)) is None:
         raise DataError(f"The table {query.name} is empty. Run its import again.")
-    meta = read_meta(Companions.needed_for("LeRobot", query, snapshot))
-    pin = {"tag_name": revision} if revision else {"snapshot_id": snapshot.id}
-    home = constants.HF_LEROBOT_HOME / "paimon-video-v1"
+    stored = read_meta(Companions.needed_for("LeRobot", query, snapshot))
+    pin = {
+        "location": location,
+        "at": {"tag_name": revision} if revision else {"snapshot_id": snapshot.id},
+        "where": (storage_options or {}).get(_WHERE),
+        "files": snapshot.delta_manifest_list,  # A rollback lets a snapshot's id be used again.
+    }
+    edits = edited_features(table.raw_table)
+    edited = [name for name, before in edits.items() if snapshot.id > before]
+    home = Path(constants.HF_LEROBOT_HOME) / "paimon-video-v2"
     with storage_errors(f"Cannot write to {home}"):
         home.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(dir=home))
-        try:
-            meta._replace(info=meta.info | {"storage_format": FORMAT}).write(scratch)
-            (scratch / _PIN).write_text(json.dumps({"location": location, "at": pin}))
-            return _named_by_content(scratch)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _named_by_content(scratch: Path) -> Path:
-    """So a folder never changes, however many ranks write it and whatever the table does."""
-    digest = xxhash.xxh3_128()
-    for path in sorted(scratch.rglob("*.*")):
-        digest.update(path.read_bytes())
-    folder = scratch.with_name(digest.hexdigest())
-    try:
-        scratch.rename(folder)
-    except OSError:
-        if not (folder / _PIN).exists():
-            raise
+        with scratch_folder(home) as scratch:
+            # Named by all that it follows from, so it never changes, whoever writes it.
+            folder = home / _digest(_write(scratch / "stored", stored, pin))
+            if not (folder / _PIN).exists():
+                served = served_meta(_query(table, pin), stored, edited)
+                _publish(_write(scratch / "served", served, pin), folder)
     return folder
 
 
-def pinned_query(folder: Path, storage_options: StorageOptions) -> Any:
+def _write(folder: Path, meta: Meta, pin: dict[str, Any]) -> Path:
+    meta._replace(info=meta.info | {"storage_format": FORMAT}).write(folder)
+    (folder / _PIN).write_text(json.dumps(pin))
+    return folder
+
+
+def _digest(folder: Path) -> str:
+    digest = xxhash.xxh3_128()
+    for path in sorted(folder.rglob("*.*")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _publish(written: Path, folder: Path) -> None:
+    try:
+        written.rename(folder)
+    except OSError:
+        if not (folder / _PIN).exists():  # Or another rank was first.
+            raise
+
+
+def _query(table: Any, pin: dict[str, Any]) -> Query:
+    query = Query.of(table.scan(**pin["at"]))
+    return tasks.where(query, pin["where"], _WHERE) if pin["where"] else query
+
+
+def pinned_query(folder: Path, storage_options: StorageOptions) -> Query:
     pin = json.loads((folder / _PIN).read_text())
-    return open_table(pin["location"], options=_catalog_options(storage_options)).scan(**pin["at"])
+    return _query(open_table(pin["location"], options=_catalog_options(storage_options)), pin)

@@ -21,6 +21,7 @@ from paimon_video.datasets.base import checked_index, source_of
 from paimon_video.datasets.windows import ContiguousWindowDataset
 from paimon_video.errors import DataError, report
 from paimon_video.integrations.lerobot.localize import StorageOptions, cache_of, pinned_query
+from paimon_video.lerobot import tasks
 from paimon_video.loading.buffers import Recycler
 from paimon_video.loading.read import read_samples
 from paimon_video.options import Decode
@@ -51,6 +52,7 @@ class PaimonReader(BaseDatasetReader):  # type: ignore[misc]
         self._depth_videos = video_utils.depth_encoder_configs(meta)
         self._depth_images = video_utils.image_depth_units(meta)
         self._tasks = [str(text) for text in meta.tasks.index]
+        self._task_numbers = {text: number for number, text in enumerate(self._tasks)}
         self._offsets: dict[str, list[int]] = {}
         if delta_timestamps is not None:
             check_delta_timestamps(delta_timestamps, meta.fps, tolerance_s)
@@ -60,14 +62,17 @@ class PaimonReader(BaseDatasetReader):  # type: ignore[misc]
         query = pinned_query(Path(meta.root), storage_options)
         if self.episodes is not None:
             chosen = ", ".join(str(int(episode)) for episode in self.episodes)
-            query = query.where(f"episode_index IN ({chosen or -1})")
+            query = tasks.where(query, f"episode_index IN ({chosen or -1})", "episodes")
         columns = [name for name in self._dtypes if name not in _KEYS]
         checks.known_columns(self._offsets, self._dtypes, "delta_timestamps", "the features")
+        offsets = {name: self._offsets.get(name, [0]) for name in columns}
+        if tasks.TEXT in tasks.task_sources(query):
+            offsets[tasks.TEXT] = offsets[tasks.NUMBER]
         as_stored = {*meta.image_keys, *self._depths}
         self._windows = ContiguousWindowDataset(
-            query,
-            columns=columns,
-            frame_offsets={name: self._offsets.get(name, [0]) for name in columns},
+            query.scan(),
+            columns=list(offsets),
+            frame_offsets=offsets,
             boundary="pad",
             gaps="split",
             decode={name: Decode(mode="raw") for name in as_stored},
@@ -87,7 +92,8 @@ class PaimonReader(BaseDatasetReader):  # type: ignore[misc]
         if broken:
             raise report(
                 [(f"episode {k}: ", DataError("its rows are not those listed")) for k in broken],
-                f"LeRobot needs whole episodes of {index.name}. Delete these, or pass episodes=.",
+                f"LeRobot needs whole episodes of {index.name}. Delete these, or leave them out "
+                "with episodes= or `where`.",
             )
         present = {key: spans[key] for key in keys}
         if self.episodes is not None or len(present) < len(spans):
@@ -115,7 +121,11 @@ class PaimonReader(BaseDatasetReader):  # type: ignore[misc]
         rows = np.arange(len(self._windows))
         keys = index.sequences.groups(rows), index.sequences.orders(rows)
         plain = [name for name in self._windows.columns if name not in self._cameras]
-        columns = dict(zip(_KEYS, keys, strict=True)) | {n: index.take(n, rows) for n in plain}
+        columns: dict[str, Any] = dict(zip(_KEYS, keys, strict=True))
+        columns |= {name: index.take(name, rows) for name in plain}
+        if tasks.TEXT in columns:
+            texts, numbers = columns.pop(tasks.TEXT), columns[tasks.NUMBER]
+            columns[tasks.NUMBER] = self._relabelled(texts.to_pylist(), numbers.to_pylist())
         return datasets.Dataset(pa.table(columns), fingerprint="paimon").with_format("torch")
 
     def get_item(self, idx: int) -> dict[str, Any]:
@@ -128,10 +138,12 @@ class PaimonReader(BaseDatasetReader):  # type: ignore[misc]
         keys = Keys(np.array([checked_index(index, count) for index in indices]))
         batch = read_samples(source, keys, stacked=True, allocate=self._allocate.get())
         self._add_keys(batch)
+        if tasks.TEXT in batch:
+            windows = map(self._relabelled, batch[tasks.TEXT], batch[tasks.NUMBER].tolist())
+            batch[tasks.NUMBER] = torch.tensor(list(windows))
         fields = {name: self._field(name, batch[name]) for name in self._dtypes}
         fields |= {f"{name}_is_pad": batch[f"{name}_is_pad"] for name in self._offsets}
-        tasks = batch["task_index"][:, 0].tolist()
-        fields["task"] = [self._tasks[number] for number in tasks]
+        fields["task"] = [self._tasks[number] for number in batch[tasks.NUMBER][:, 0].tolist()]
         columns = [v.unbind() if isinstance(v, torch.Tensor) else v for v in fields.values()]
         items = [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
         for item in items:
@@ -139,6 +151,13 @@ class PaimonReader(BaseDatasetReader):  # type: ignore[misc]
             video_utils.apply_rgb_transforms(item, transforms, self._cameras, self._depths)
             video_utils.convert_image_depth_units(item, self._depth_images, self._depth_unit)
         return items
+
+    def _relabelled(self, texts: list[str | None], numbers: list[int]) -> list[int]:
+        """Return each row's task number: that of its own text, if it has one."""
+        return [
+            number if text is None else self._task_numbers[text]
+            for text, number in zip(texts, numbers, strict=True)
+        ]
 
     def _add_keys(self, batch: dict[str, Any]) -> None:
         """Give the keys a time axis, as every other column has."""

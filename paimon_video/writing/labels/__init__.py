@@ -8,7 +8,6 @@ from pathlib import Path
 import pyarrow as pa
 
 from paimon_video.errors import DataError
-from paimon_video.storage.errors import storage_errors
 from paimon_video.table.selection import ORDER_KEY
 from paimon_video.writing.labels import formats
 from paimon_video.writing.labels.names import Names, cut_from, no_match
@@ -65,15 +64,11 @@ def read_labels(
 def _read(
     path: Path, names: Names, decimal: str | None, encoding: str | None, as_text: Collection[str]
 ) -> tuple[Matched, bool]:
-    with storage_errors(f"Cannot read the labels {path}"), path.open("rb") as file:
-        head = file.read(4)
-    if head == b"PK\3\4":
-        raise DataError(f"{path} is a workbook. Save it as CSV.")
-    if head == b"PAR1":
-        return formats.read_parquet(path, names), False
+    if formats.is_parquet(path):
+        return formats.match_table(formats.parquet_rows(path), str(path), names), False
     text = read_text(path, encoding)
     if formats.is_json(text):
-        return formats.read_json(text, path, names), True
+        return formats.match_table(formats.json_rows(text, path), str(path), names), True
     if listed := formats.read_paths(text, path, names, encoding):
         return listed, True
     if (sheet := sheet_of(text, names)) is None:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from paimon_video.errors import DataError
+from paimon_video.storage.errors import storage_errors
 from paimon_video.writing.folders import is_video_name
 from paimon_video.writing.labels.names import Names, no_match
 from paimon_video.writing.labels.sheets import Matched
@@ -19,18 +20,27 @@ _LISTED = re.compile(r"(?P<path>[^,;\t|]+?)( +(?P<label>[+-]?[0-9]{1,18}))?")
 _CLASSES = "classInd.txt"  # UCF101's: a number and a folder's name in each line.
 
 
-def read_parquet(path: Path, names: Names) -> Matched:
+def is_parquet(path: Path) -> bool:
+    with storage_errors(f"Cannot read the labels {path}"), path.open("rb") as file:
+        head = file.read(4)
+    if head == b"PK\3\4":
+        raise DataError(f"{path} is a workbook. Save it as CSV.")
+    return head == b"PAR1"
+
+
+def parquet_rows(path: Path) -> pa.Table:
     try:
-        return _matched(pq.read_table(path), str(path), names)
+        rows = pq.read_table(path)
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"{path} is damaged: {error}") from error
+    return rows.select([name for name in rows.column_names if not name.startswith("__index_level")])
 
 
 def is_json(text: str) -> bool:
     return re.match(r'\s*(\[\s*[{\]]|\{\s*")', text) is not None
 
 
-def read_json(text: str, path: Path, names: Names) -> Matched:
+def json_rows(text: str, path: Path) -> pa.Table:
     """Take a list of objects, or an object in each line."""
     try:
         is_lines = path.suffix.lower() in (".jsonl", ".ndjson")
@@ -38,20 +48,18 @@ def read_json(text: str, path: Path, names: Names) -> Matched:
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is no JSON: {error}.") from None
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
-        raise DataError(f"The JSON in {path} must be a list with an object for each video.")
-    return _matched(to_table(rows, str(path)), str(path), names)
+        raise DataError(f"The JSON in {path} must be a list with an object for each row of labels.")
+    return to_table(rows, str(path))
 
 
-def _matched(table: pa.Table, where: str, names: Names) -> Matched:
+def match_table(table: pa.Table, where: str, names: Names) -> Matched:
     plain = [field.name for field in table.schema if not pa.types.is_nested(field.type)]
     cells = [[str(value) for value in row.values()] for row in table.select(plain).to_pylist()]
     count, key = names.key_column([plain, *cells])
     if not count:
         raise no_match(where)
     kept = [number for number, row in enumerate(cells) if names.find(row[key])]
-    others = [
-        n for n in table.column_names if n != plain[key] and not n.startswith("__index_level")
-    ]
+    others = [name for name in table.column_names if name != plain[key]]
     values = to_table(table.take(kept).select(others), where)
     return Matched(
         [cells[number][key] for number in kept],

@@ -16,6 +16,8 @@ from paimon_video.writing.labels.names import Names, is_title
 
 Row = tuple[int, list[str]]  # Its line, and its cells.
 
+DELIMITERS = ",;\t|"
+
 _NAMES_FILES = re.compile(r"\D*(file|path|video|clip|name|(\b|_)id\b)\D*", re.IGNORECASE)
 
 
@@ -37,17 +39,20 @@ class Sheet(NamedTuple):
 def sheet_of(text: str, names: Names) -> Sheet | None:
     """The delimiter is the one with which a column names the most videos, if any does."""
     best, most = None, 0
-    for delimiter in ",;\t|":
-        rows = _rows(text, delimiter)
+    for delimiter in DELIMITERS:
+        rows = rows_of(text, delimiter)
         count, key = names.key_column([cells for _, cells in rows])
         if count > most:
-            width = max(len(cells) for _, cells in rows)
-            rows = [(line, cells + [""] * (width - len(cells))) for line, cells in rows]
-            best, most = Sheet(rows, delimiter, key), count
+            best, most = Sheet(padded(rows), delimiter, key), count
     return best
 
 
-def _rows(text: str, delimiter: str) -> list[Row]:
+def padded(rows: list[Row]) -> list[Row]:
+    width = max(len(cells) for _, cells in rows)
+    return [(line, cells + [""] * (width - len(cells))) for line, cells in rows]
+
+
+def rows_of(text: str, delimiter: str) -> list[Row]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
         rows = [
@@ -62,7 +67,7 @@ def read_sheet(
     sheet: Sheet, where: str, names: Names, decimal: str | None, as_text: Collection[str]
 ) -> Matched:
     rows, delimiter, key = sheet
-    line, header = rows[at := _header_row(sheet, where, names)]
+    _, header = rows[at := _header_row(sheet, where, names)]
     body = [row for row in rows[at + 1 :] if row[1] != header]
     for number, cells in body:  # An open quote swallows the lines after it.
         swallowed = (later.split(delimiter) for cell in cells for later in cell.split("\n")[1:])
@@ -70,6 +75,18 @@ def read_sheet(
             raise DataError(f"{where}, line {number}: a quote before this line is not closed.")
     unmatched = [cells[key] for _, cells in body if not names.find(cells[key])]
     body = [(number, cells) for number, cells in body if names.find(cells[key])]
+    columns = typed_columns(sheet._replace(rows=[rows[at], *body]), where, decimal, as_text)
+    if not columns:
+        raise DataError(f"{where} has no column besides the videos' names.")
+    origins = [f"{where}, line {number}" for number, _ in body]
+    return Matched([cells[key] for _, cells in body], origins, columns, unmatched)
+
+
+def typed_columns(
+    sheet: Sheet, where: str, decimal: str | None, as_text: Collection[str]
+) -> dict[str, pa.Array]:
+    """Take a sheet that begins with its column names. Return each column but the key."""
+    ((line, header), *body), delimiter, key = sheet
     origins = [f"{where}, line {number}" for number, _ in body]
     others = {n: [cells[n] for _, cells in body] for n in range(len(header)) if n != key}
     checks.known_columns(as_text, [name for name in header if name], "--text", where)
@@ -92,9 +109,7 @@ def read_sheet(
         columns[name] = (
             numbers.as_text(cells) if is_text else numbers.typed(name, cells, origins, marks)
         )
-    if not columns:
-        raise DataError(f"{where} has no column besides the videos' names.")
-    return Matched([cells[key] for _, cells in body], origins, columns, unmatched)
+    return columns
 
 
 def _header_row(sheet: Sheet, where: str, names: Names) -> int:

@@ -1,0 +1,51 @@
+"""The program that `info` suggests for a table."""
+
+from typing import Any
+
+from paimon_video.cli.tables import TableArguments, config_file
+from paimon_video.inspection.target import Target
+from paimon_video.lerobot import tasks
+
+
+def snippet(table: TableArguments, target: Target, report: dict[str, Any]) -> str | None:
+    """Return a program that reads the table. Its strings are ASCII, so they show as they are."""
+    if not report["cameras"] or report["is_faulty"]:
+        return None
+    lines, opening = ["import paimon_video as pv"], ascii(table.location)
+    if config := config_file(table.location, table.config):
+        lines.append("from pypaimon.cli.cli import load_catalog_config")
+        opening += f", options=load_catalog_config({str(config)!a})"
+    arguments = [*_rows(table, target), f"columns={target.cameras!a}"]
+    usual = Target(target.query).layout
+    arguments += [f"{key}={value!a}" for key, value in target.layout.items() if value != usual[key]]
+    if decodes := _decodes(target, report["cameras"]):
+        arguments.append(f"decode={{{', '.join(decodes)}}}")
+    if report["has_gaps"]:
+        arguments.append("gaps='split'")
+    arguments += ["window_size=2", "boundary='pad'"]
+    lines += ["", f"table = pv.open_table({opening})", "dataset = pv.ContiguousWindowDataset("]
+    lines += [*(f"    {argument}," for argument in arguments), ")"]
+    return "\n".join([*lines, "loader = pv.WindowLoader(dataset, batch_size=32, shuffle='local')"])
+
+
+def _rows(table: TableArguments, target: Target) -> list[str]:
+    at = {"tag_name": table.tag, "snapshot_id": table.snapshot}
+    scan = f"table.scan({''.join(f'{k}={v!a}' for k, v in at.items() if v is not None)})"
+    if not table.where:
+        return [scan]
+    if tasks.TEXT in table.where and tasks.NUMBER in tasks.task_sources(target.query):
+        return [scan, f"anchors={table.where!a}"]  # pypaimon's filter knows no task texts.
+    return [f"{scan}.where({table.where!a})"]
+
+
+def _decodes(target: Target, cameras: dict[str, Any]) -> list[str]:
+    entries = []
+    for name, camera in cameras.items():
+        given: dict[str, Any] = {
+            "size": (camera["height"], camera["width"]) if camera.get("is_mixed") else None,
+            "frame_column": target.decodes()[name].frame_column,
+        }
+        inner = ", ".join(f"{key}={value!a}" for key, value in given.items() if value)
+        if inner or name not in {*target.query.video_columns, target.expand}:
+            entries.append(f"{name!a}: pv.Decode({inner})")
+    return entries

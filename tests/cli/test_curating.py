@@ -1,0 +1,132 @@
+"""episodes, label, and the flags that go with them."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+import paimon_video as pv
+from paimon_video.inspection import drawing
+from tests.support import robots, toy
+from tests.support.images import contains
+
+TABLE = "default.db/robot"
+TASKS = "=1+1", 'öffne, "schnell"', "'@once"
+
+
+@pytest.fixture
+def table(tmp_path):
+    dataset = toy.Toy(3, tasks=TASKS)
+    dataset.rows[0].loc[3:, "task_index"] = 2  # An episode with two tasks.
+    dataset.listed[0]["tasks"].append(TASKS[2])
+    return robots.imported(tmp_path, dataset.save(tmp_path / "toy"))
+
+
+def test_episodes_are_printed_written_and_chosen_by_task(cli, table):
+    assert cli("episodes", TABLE, "--task", "SCHNELL").out.endswith("\n1 episode\n")
+    found = cli("episodes", TABLE, "--where", "task LIKE '%schnell%'", "--json").json["episodes"]
+    assert [(row["episode_index"], row["length"]) for row in found] == [(1, 7)]
+    cli("episodes", TABLE, "-o", "all.parquet")
+    assert pq.read_table("all.parquet")["task"].to_pylist() == list(TASKS)
+    cli("episodes", TABLE, "-o", "all.csv")
+    with open("all.csv", encoding="utf-8-sig") as file:
+        assert [row["task"] for row in csv.DictReader(file)] == ["'=1+1", TASKS[1], "''@once"]
+
+
+@pytest.mark.parametrize(("delimiter", "encoding"), [(",", "utf-8-sig"), (";", "cp1252")])
+def test_a_list_of_episodes_is_edited_and_handed_back(cli, table, delimiter, encoding):
+    cli("episodes", TABLE, "-o", "all.csv")
+    assert "has these values already" in cli("label", TABLE, "all.csv").out
+    with open("all.csv", encoding="utf-8-sig") as file:
+        rows = [row | {"stars": str(5 - n)} for n, row in enumerate(csv.DictReader(file))]
+    rows[2]["task"] = "007"
+    with open("edited.csv", "w", encoding=encoding, newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]), delimiter=delimiter)
+        writer.writeheader()
+        writer.writerows(rows)
+    assert cli("label", TABLE, "edited.csv", "--json").json["columns"] == ["task", "stars"]
+    samples = pv.ContiguousWindowDataset(Path(TABLE), columns="stars", task=True)[:]
+    wanted = [(TASKS[0], 5)] * 3 + [(TASKS[2], 5)] * 3 + [(TASKS[1], 4)] * 7 + [("007", 3)] * 8
+    assert [(sample["task"], *sample["stars"]) for sample in samples] == wanted
+
+
+def test_labels_by_frame_and_unknown_keys(cli, table):
+    rows = [{"episode_index": n, "frame_index": 2, "grasp": [0.5, n]} for n in (1, 9)]
+    Path("grasps.json").write_text(json.dumps(rows))
+    assert "episode_index 9 and frame_index 2" in cli("label", TABLE, "grasps.json").err
+    found = pv.open_table(TABLE).scan().where("grasp IS NOT NULL").select(list(rows[0])).to_list()
+    assert found == rows[:1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("episode,ok\n0,1\n", "needs a row of column names, with episode_index"),
+        ("episode_index\n0\n", "a column to set"),
+        ("episode_index,ok\n0,1\n,1\n", "line 3 has no episode_index"),
+        ('episode_index,note\n0,"a\n1,b\n', "not closed"),
+        ("episode_index,ok\nfirst,1\n", "'first'"),
+        ("episode_index,ok\n0,1,5\n", "column 3 has no name"),
+    ],
+)
+def test_a_bad_label_file_names_its_fault(cli, table, text, message):
+    Path("bad.csv").write_text(text)
+    assert message in cli("label", TABLE, "bad.csv", status=1).err
+
+
+def test_info_has_tasks_lengths_and_shapes(cli, tmp_path):
+    robots.imported(tmp_path, robots.V30)
+    rows = robots.truth(robots.V30)
+    report = cli("info", TABLE, "--json").json
+    assert report["episode_lengths"] == {"min": 7, "median": 9, "max": 11}
+    assert report["shapes"]["action"] == [len(rows[0]["action"])]
+    assert report["tasks"] == {rows[0]["task"]: 2, rows[11]["task"]: 1}
+    out = cli("info", TABLE, "--where", f"task = '{rows[11]['task']}'").out
+    exec(out[out.index("import paimon_video") :], names := {})
+    assert "1 episode, 7 frames" in out and len(names["dataset"]) == 7
+
+
+def test_a_sheet_of_all_episodes(cli, table):
+    cli("preview", TABLE, "--all", "-o", "all.png")
+    sheet, reader = (
+        np.asarray(Image.open("all.png")),
+        pv.FrameReader(table, decode=pv.Decode(size=80)),
+    )
+    for episode, length in enumerate((6, 7, 8)):
+        frames = reader.read(episode, [0, 1, length // 2, length - 1])[toy.CAMERA]
+        found = [contains(sheet, frame.permute(1, 2, 0).numpy()) for frame in frames]
+        assert found == [True, False, True, True]
+
+
+def test_legends_name_the_joints(cli, tmp_path, monkeypatch):
+    episode = pv.Episode({"top": [toy.picture(0)] * 2}, {"action": np.eye(2)}, task=r"$\nope$")
+    names = ["_waist", r"$\nope$ 腕"]
+    pv.import_videos([episode], TABLE, fps=5, names={"action": names}, progress=False)
+    legends, plot = [], drawing._plot
+    monkeypatch.setattr(
+        drawing, "_plot", lambda a, *rest: (plot(a, *rest), legends.append(a.legend_))
+    )
+    cli("preview", TABLE, "-o", "one.png")
+    assert [text.get_text().strip() for text in legends[0].get_texts()] == names
+
+
+@pytest.mark.parametrize("name", ["episode_0.hdf5", "pusht.zarr", "cup.zarr.zip", "log.MCAP"])
+def test_raw_recordings_point_to_their_example(cli, tmp_path, name):
+    (tmp_path / "raw").mkdir()
+    (tmp_path / "raw" / name).write_bytes(b"\x89raw")
+    for source in (f"raw/{name}", "raw"):
+        example = cli("import", source, TABLE, status=1).err.split()[-1].rstrip(".")
+        assert (robots.DATA.parents[1] / example).is_file()
+
+
+def test_export_flags(cli, table):
+    flags = "--version", "v2.1", "--robot-type", "arm", "--names", "shade=grey"
+    cli("export", TABLE, "out", "--where", "frame_index < 3", "--trim", *flags)
+    info = json.loads(Path("out/meta/info.json").read_text())
+    found = info["codebase_version"], info["robot_type"], info["features"]["shade"]["names"]
+    assert (*found, info["total_frames"]) == ("v2.1", "arm", ["grey"], 9)
+    assert "--trim" in cli("export", TABLE, "no", "--where", "frame_index < 3", status=1).err

@@ -1,0 +1,185 @@
+"""Raw frames in. The truth is the frames themselves, and FFmpeg's decode of an export."""
+
+import base64
+import io
+import json
+import tracemalloc
+
+import h5py
+import numpy as np
+import pytest
+import torch
+import zarr
+from mcap.writer import Writer
+from PIL import Image
+
+import paimon_video as pv
+from tests.support import robots, tables, toy
+from tests.support.programs import example
+from tests.support.truth import plain_decode
+
+
+def pictures(numbers):
+    return np.array([toy.picture(number) for number in numbers])
+
+
+def encoded(picture, kind="PNG"):
+    Image.fromarray(picture).save(data := io.BytesIO(), kind, quality=98)
+    return data.getvalue()
+
+
+def recorded(folder, *episodes, **arguments):
+    return pv.import_videos(episodes, folder / "default.db/t", progress=False, **arguments)
+
+
+def rows_of(source, camera, *columns):
+    """Return each row's picture as its number, and its other values."""
+    samples = pv.ContiguousWindowDataset(source, columns=[camera, *columns])[:]
+    return [(toy.number_of(s[camera][0]), *(s[name][0] for name in columns)) for s in samples]
+
+
+def one_buffer(frames):
+    buffer = np.empty_like(frames[0])
+    for frame in frames:
+        buffer[:] = frame
+        yield buffer
+
+
+@pytest.mark.parametrize(
+    "give",
+    [
+        np.asarray,
+        torch.from_numpy,
+        one_buffer,
+        lambda frames: map(Image.fromarray, frames),
+        lambda frames: [encoded(frame, "JPEG") for frame in frames],
+        lambda frames: (np.frombuffer(encoded(frame), np.uint8) for frame in frames),
+    ],
+)
+def test_frames_in_any_form(tmp_path, give):
+    episodes = [pv.Episode({"top": give(pictures(range(n, n + 40)))}) for n in (0, 40, 80)]
+    found = rows_of(recorded(tmp_path, *episodes, fps=20), "top", "timestamp")
+    assert found == [(n, pytest.approx(n % 40 / 20)) for n in range(120)]
+
+
+def test_a_long_recording_is_never_held_whole(tmp_path):
+    frames = (np.full((120, 160, 3), n % 256, np.uint8) for n in range(1000))
+    recorded(tmp_path / "first", pv.Episode({"top": pictures([0, 1])}), fps=30)
+    tracemalloc.start()
+    table = recorded(tmp_path, pv.Episode({"top": frames}), fps=30)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert pv.episodes(table)["length"].to_pylist() == [1000] and peak < 1000 * 120 * 160 * 3 / 4
+
+
+@pytest.mark.parametrize("task", [None, "wave"])
+def test_a_daily_job_can_run_again(tmp_path, task):
+    def day(number, frames):
+        return pv.Episode({"top": frames}, {"step": [0, 1]}, task=task, id=f"day {number}")
+
+    recorded(tmp_path, day(0, pictures([0, 1])), fps=10)
+    for _ in range(2):
+        unread = map(pytest.fail, ["a known episode was read"])
+        table = recorded(tmp_path, day(0, unread), day(1, pictures([2, 3])), fps=10)
+    assert rows_of(table, "top") == [(n,) for n in range(4)]
+    assert pv.episodes(table)["episode_id"].to_pylist() == ["day 0", "day 1"]
+
+
+def test_with_a_task_it_is_a_lerobot_table(tmp_path):
+    actions = np.random.default_rng(0).random((9, 2), np.float32)
+
+    def episode(rows, task):
+        cameras = {toy.CAMERA: pictures(range(9)[rows])}
+        return pv.Episode(cameras, {"action": actions[rows]}, task=task)
+
+    described = {"fps": 10, "robot_type": "arm", "names": {"action": ["waist", "elbow"]}}
+    recorded(tmp_path, episode(slice(0, 3), "open"), episode(slice(3, 5), "shut"), **described)
+    table = recorded(tmp_path, episode(slice(5, 9), "open"), fps=10)
+    assert robots.companion(table, "stats")["action"]["std"] == pytest.approx(actions.std(0))
+    root = pv.export_lerobot(table, tmp_path / "out", progress=False)
+    rows, info = robots.truth(root), json.loads((root / "meta/info.json").read_text())
+    assert [row["task"] for row in rows] == ["open"] * 3 + ["shut"] * 2 + ["open"] * 4
+    shown = (plain_decode(row[toy.CAMERA][0])[row[toy.CAMERA][1]] for row in rows)
+    assert list(map(toy.number_of, shown)) == list(range(9))
+    assert (info["robot_type"], info["features"]["action"]["names"]) == ("arm", ["waist", "elbow"])
+    last = pv.export_lerobot(table, tmp_path / "last", where="episode_index = 2", progress=False)
+    table = pv.import_lerobot(last, table.raw_table.table_path, progress=False)
+    assert rows_of(table, toy.CAMERA, "action")[9:] == [(n, [*actions[n]]) for n in range(5, 9)]
+
+
+@pytest.mark.parametrize(
+    ("frames", "arguments", "message"),
+    [
+        (pictures([0, 1]), {}, "Pass fps="),
+        (pictures([0, 1, 2]), {"fps": 9}, "has 3 frames, but there are 2 rows"),
+        (pictures([0, 1]) / 255, {"fps": 9}, "Frame 0 .* is float64"),
+        (pictures([0, 1]).transpose(0, 3, 1, 2), {"fps": 9}, r"uint8 \[height, width, 3\]"),
+        ([toy.picture(0), toy.picture(0)[:8]], {"fps": 9}, "Frame 1 .* and those before it"),
+        ([toy.picture(0), b"text"], {"fps": 9}, "Frame 1 .* is no image"),
+        ([], {"fps": 9}, "no frames"),
+    ],
+)
+def test_bad_frames_store_nothing(tmp_path, frames, arguments, message):
+    with pytest.raises(pv.PaimonVideoError, match=message):
+        recorded(tmp_path, pv.Episode({"top": frames}, {"step": [0, 1]}), **arguments)
+    assert not list(tmp_path.rglob("snapshot-*"))
+
+
+@pytest.mark.parametrize("is_compressed", [False, True])
+def test_the_aloha_example(tmp_path, is_compressed):
+    for number in (2, 10):
+        frames = pictures(range(number, number + 5))
+        frames[..., 0] = 255  # So that red and blue differ.
+        with h5py.File(tmp_path / f"episode_{number}.hdf5", "w") as file:
+            file["action"] = file["observations/qpos"] = np.full((5, 14), number, np.float32)
+            if is_compressed:
+                jpegs = [encoded(frame[..., ::-1].copy(), "JPEG") for frame in frames]
+                frames = np.array([list(jpeg.ljust(2000, b"\0")) for jpeg in jpegs], np.uint8)
+            file.create_dataset("observations/images/top", data=frames, chunks=True)
+        table = example("aloha_hdf5.py", tmp_path, tmp_path / "default.db/t", "fold")["table"]
+    wanted = [(first + n, [first] * 14) for first in (2, 10) for n in range(5)]
+    assert rows_of(table, toy.CAMERA, "action") == wanted
+    red, _, blue = pv.FrameReader(table).read(0, [0])[toy.CAMERA][0, :, 8, 4]
+    assert red > 240 and blue < 20
+
+
+def test_the_diffusion_policy_example(tmp_path):
+    steps = np.arange(9, dtype=np.float32)[:, None]
+    arrays = {"data/img": pictures(range(9)).astype(np.float32), "meta/episode_ends": [4, 9]}
+    arrays |= {"data/state": steps.repeat(5, 1), "data/action": steps.repeat(2, 1)}
+    group = zarr.open_group(store := str(tmp_path / "pusht.zarr"), mode="w")
+    for name, values in arrays.items():
+        group[name] = np.asarray(values)
+    table = example("diffusion_policy_zarr.py", store, tmp_path / "default.db/t", "push")["table"]
+    assert rows_of(table, "observation.image", "action") == [(n, [n, n]) for n in range(9)]
+    assert pv.episodes(table)["length"].to_pylist() == [4, 5]
+
+
+def test_the_mcap_example(tmp_path):
+    def image(number):
+        return {"format": "png", "data": base64.b64encode(encoded(toy.picture(number))).decode()}
+
+    topics = {  # The first message's millisecond, the step, and the content.
+        "/camera/compressed": (20, 40, image),
+        "/joint_states": (0, 10, lambda number: {"position": [number, 0]}),
+        "/joint_commands": (5, 30, lambda number: {"position": [number, 0]}),
+    }
+    with (tmp_path / "log.mcap").open("wb") as file:
+        (writer := Writer(file)).start()
+        for topic, (first, step, content) in topics.items():
+            channel = writer.register_channel(topic, "json", 0)
+            for number, millis in enumerate(range(first, 400, step)):
+                time = 1_700_000_000 * 10**9 + millis * 10**6
+                writer.add_message(channel, time, json.dumps(content(number)).encode(), time)
+        writer.finish()
+    table = example("mcap_log.py", tmp_path / "default.db/t", "go", tmp_path / "log.mcap")["table"]
+    assert rows_of(table, toy.CAMERA, "observation.state", "action") == [
+        ((tick - 20) // 40, [tick // 10, 0], [(tick - 5) // 30, 0]) for tick in (20, 120, 220, 320)
+    ]
+
+
+def test_files_and_frames_together(tmp_path):
+    file = toy.write_video(tmp_path / "a.mp4", range(4))
+    table = tables.imported(tmp_path, pv.Episode({"top": file, "side": file}))
+    table = recorded(tmp_path, pv.Episode({"top": file, "side": pictures(range(4, 8))}), fps=10)
+    assert [n for (n,) in rows_of(table, "side")] == list(range(8))
