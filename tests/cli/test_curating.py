@@ -58,8 +58,8 @@ def test_labels_by_frame_and_unknown_keys(cli, table):
     rows = [{"episode_index": n, "frame_index": 2, "grasp": [0.5, n]} for n in (1, 9)]
     Path("grasps.json").write_text(json.dumps(rows))
     assert "episode_index 9 and frame_index 2" in cli("label", TABLE, "grasps.json").err
-    found = pv.open_table(TABLE).scan().where("grasp IS NOT NULL").select(list(rows[0])).to_list()
-    assert found == rows[:1]
+    found = pv.open_table(TABLE).scan().where("frame_index = 2").select(list(rows[0])).to_list()
+    assert [row for row in found if row["grasp"]] == rows[:1]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_info_has_tasks_lengths_and_shapes(cli, tmp_path):
     assert report["episode_lengths"] == {"min": 7, "median": 9, "max": 11}
     assert report["shapes"]["action"] == [len(rows[0]["action"])]
     assert report["tasks"] == {rows[0]["task"]: 2, rows[11]["task"]: 1}
-    out = cli("info", TABLE, "--where", f"task = '{rows[11]['task']}'").out
+    out = cli("info", TABLE, "--where", "task LIKE 'place%'").out
     exec(out[out.index("import paimon_video") :], names := {})
     assert "1 episode, 7 frames" in out and len(names["dataset"]) == 7
 

@@ -85,8 +85,8 @@ def test_embeddings_are_filled_in_day_after_day_and_searched(tmp_path, dtype):
     vectors = np.random.default_rng(0).normal(size=(12, 8)).astype(dtype)
     for day in range(3):
         table = added(tmp_path, 1)
-        where = "emb IS NULL" if day else "step >= 0"
-        new = table.scan().where(where).select(["episode_index", "frame_index"]).to_arrow()
+        rows = table.scan().to_arrow()
+        new = (rows.filter(rows["emb"].is_null()) if day else rows).select([0, 1])
         assert new.to_pydict() == tables.keys(day, 4)
         table = pv.set_columns(table, new.to_pydict() | {"emb": vectors[4 * day : 4 * day + 4]})
         search = table.search(vectors[4 * day + 1].tolist(), column="emb").limit(1)
@@ -158,5 +158,5 @@ def test_every_reader_gives_a_changed_task(tmp_path):
     exported = robots.truth(pv.export_lerobot(table, tmp_path / "out", progress=False))
     assert [row["task"] for row in exported] == [row["task"] for row in wanted]
     for text in {row["task"] for row in wanted}:
-        found = pv.episodes(table, where=f"task = '{text}'")
+        found = pv.episodes(table, where=f'task = "{text}"')
         assert sum(found["length"].to_pylist()) == sum(row["task"] == text for row in wanted)

@@ -102,9 +102,9 @@ def test_with_a_task_it_is_a_lerobot_table(tmp_path):
     shown = (plain_decode(row[toy.CAMERA][0])[row[toy.CAMERA][1]] for row in rows)
     assert list(map(toy.number_of, shown)) == list(range(9))
     assert (info["robot_type"], info["features"]["action"]["names"]) == ("arm", ["waist", "elbow"])
-    last = pv.export_lerobot(table, tmp_path / "last", where="episode_index = 2", progress=False)
+    last = pv.export_lerobot(table, tmp_path / "last", where="index > 5", trim=True)
     table = pv.import_lerobot(last, table.raw_table.table_path, progress=False)
-    assert rows_of(table, toy.CAMERA, "action")[9:] == [(n, [*actions[n]]) for n in range(5, 9)]
+    assert rows_of(table, toy.CAMERA, "action")[9:] == [(n, [*actions[n]]) for n in range(6, 9)]
 
 
 @pytest.mark.parametrize(
