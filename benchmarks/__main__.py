@@ -19,6 +19,7 @@ NAMES = (
     "huge",
     "choosing",
     "web",
+    "scanning",
     "lookup",
     "streams",
     "s3",
@@ -26,7 +27,7 @@ NAMES = (
     "gpu",
     "chart",
 )
-ON_REQUEST = "lerobot", "droid"  # One needs an environment of its own, the other 10 GB of disk.
+ON_REQUEST = "lerobot", "recording", "droid"  # Two need LeRobot, and one 10 GB of disk.
 
 
 def run(name: str, cores: list[int]) -> None:

@@ -224,3 +224,18 @@ def test_the_udf_refuses_a_cut_video(spark, tmp_path):
     paths = spark.createDataFrame([(str(tmp_path / "cut.mp4"),)], "path STRING")
     with pytest.raises(Exception, match="cut short"):
         paths.select(frame_descriptors("path")).collect()
+
+
+def test_spark_reads_the_columns_that_we_set(spark, lake):
+    episodes = [pv.Episode({"video": A}, {"step": range(3)}, 0)] * 3
+    table = pv.import_videos(episodes, lake / "default.db/curated")
+    table.delete("episode_index = 0 AND frame_index = 1")
+    values = {"step": [7, 8], "split": ["test", None], "emb": [[0.5, 1.0], None]}
+    table = pv.set_columns(table, {"episode_index": [2, 0], **values})
+    names = ["episode_index", "frame_index", *values]
+    found = spark.sql(f"SELECT {', '.join(names)} FROM curated ORDER BY 1, 2").collect()
+    assert [row.asDict() for row in found] == table.scan().select(names).to_list()
+    assert [row["step"] for row in found] == [8, 8, 0, 1, 2, 7, 7, 7] and found[-1]["emb"] == [
+        0.5,
+        1,
+    ]

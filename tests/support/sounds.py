@@ -1,4 +1,4 @@
-"""Videos with sound that the ffmpeg command makes, and what it decodes from them."""
+"""Videos with sound that the ffmpeg command makes, and what FFmpeg decodes from them."""
 
 import functools
 import shutil
@@ -33,9 +33,10 @@ def with_sound(path, codec="aac", late=0, rate=48000, seconds=4, more=(), size="
 def plain_sound(path, rate, channels):
     """Return `[channels, samples]` from the first picture's time on."""
     with av.open(str(path)) as container:
-        first = next(container.decode(audio=0)).time
-    data = ffmpeg("-i", path, "-vn", "-ar", rate, "-ac", channels, "-f", "f32le", "-")
-    wave = np.frombuffer(data, np.float32).reshape(-1, channels).T
+        frames = list(container.decode(audio=0))
+    first, resampler = frames[0].time, av.AudioResampler("fltp", f"{channels}c", rate)
+    parts = [part for frame in [*frames, None] for part in resampler.resample(frame)]
+    wave = np.concatenate([part.to_ndarray() for part in parts], axis=1)
     delay = round((first - next(decoded_frames(path)).time) * rate)
     return np.pad(wave, [(0, 0), (max(delay, 0), 10 * rate)])[:, max(-delay, 0) :]
 
