@@ -1,4 +1,4 @@
-"""Draws docs/performance.png from the latest runs of `robot` and `clips`."""
+"""Draws docs/pictures/performance.png from the latest runs of `robot` and `clips`."""
 
 import json
 from pathlib import Path
@@ -24,4 +24,4 @@ def run(scratch: Path) -> None:
         axes.set(title=title, xlabel="samples/s", xlim=(0, 1.15 * max(bars.values())))
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(Path(__file__).parents[1] / "docs" / "performance.png")
+    figure.savefig(Path(__file__).parents[1] / "docs/pictures/performance.png")

@@ -13,7 +13,18 @@ _SECRETS = re.compile(
 
 
 class PaimonVideoError(Exception):
-    """Base of every error that this library raises."""
+    """The base of every error that this library raises.
+
+    Each error is also the built-in that you would expect, such as `ValueError` for a bad argument
+    or bad data, and `OSError` for storage. Its text names the table, column, episode and frame.
+
+    Example:
+        >>> try:
+        ...     pv.open_table("lake/default.db/nothing")
+        ... except pv.PaimonVideoError as error:
+        ...     isinstance(error, FileNotFoundError)
+        True
+    """
 
     def __init__(self, message: str) -> None:
         super().__init__(_SECRETS.sub(r"\1\2...", message))

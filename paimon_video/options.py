@@ -57,12 +57,20 @@ class Decode:
         backend: "pyav", "torchcodec", or "auto": PyAV on the CPU and torchcodec on CUDA.
         device: "cpu", or "cuda" to decode with NVDEC and keep the frames there.
         size: `(height, width)`, or an int for the shorter side. Antialiased.
-        mode: "rgb" and "gray" give uint8. "raw" keeps the stored channels and values,
-            and resizes by nearest neighbour.
+        mode: "rgb" and "gray" give uint8. "raw" keeps the stored channels and values, such as
+            16-bit depth, palette indexes or YUV at full size, and resizes by nearest neighbour.
         frame_column: for paths or whole videos on frame rows, the column that holds each row's
             frame number. By default the order key.
         fit: how a picture of another shape gets a `size` of (height, width). "stretch" distorts it,
             "crop" cuts off its sides, and "pad" centres it between bars of zeros.
+
+    Raises:
+        ValueError: a value is unknown, or the values do not go together.
+
+    Example:
+        >>> square = pv.Decode(size=(32, 32), fit="crop")
+        >>> pv.ContiguousWindowDataset(table, decode=square)[0]["video"][0].shape
+        torch.Size([3, 32, 32])
     """
 
     backend: Literal["auto", "pyav", "torchcodec"] = "auto"
@@ -94,7 +102,19 @@ class Decode:
         return self.device != "cpu"
 
     def output_size(self, height: int, width: int) -> tuple[int, int]:
-        """Return the (height, width) that an upright picture of this size comes out at."""
+        """Work out the size that an upright picture comes out at.
+
+        Args:
+            height: the picture's.
+            width: the picture's.
+
+        Returns:
+            `(height, width)`.
+
+        Example:
+            >>> pv.Decode(size=224).output_size(480, 640)
+            (224, 298)
+        """
         if self.size is None:
             return height, width
         if isinstance(self.size, tuple):
@@ -102,13 +122,14 @@ class Decode:
         shorter = min(height, width)
         return self.size * height // shorter, self.size * width // shorter
 
-    def scaled_size(self, height: int, width: int) -> tuple[int, int]:
-        """Return what such a picture is resized to, before `fit` cuts or pads it."""
-        wanted = self.output_size(height, width)
-        if self.fit == "stretch":
-            return wanted
-        scale = (max if self.fit == "crop" else min)(wanted[0] / height, wanted[1] / width)
-        return max(round(height * scale), 1), max(round(width * scale), 1)
+
+def scaled_size(options: Decode, height: int, width: int) -> tuple[int, int]:
+    """Return what an upright picture is resized to, before `fit` cuts or pads it."""
+    wanted = options.output_size(height, width)
+    if options.fit == "stretch":
+        return wanted
+    scale = (max if options.fit == "crop" else min)(wanted[0] / height, wanted[1] / width)
+    return max(round(height * scale), 1), max(round(width * scale), 1)
 
 
 class DepthScale(NamedTuple):
@@ -129,14 +150,24 @@ class Augment:
     Args:
         crop: `(height, width)`, or an int for a square. Applied after `Decode.size`.
         flip: the probability of mirroring the crop left to right.
-        mean: with `std`, on a scale of 0 to 1, one number or one for each channel. Either gives
-            float32. Columns with `mode="raw"` are left alone.
-        layout: the order of time, channels, height and width.
+        mean: what is subtracted, on a scale of 0 to 1: one number, or one for each channel.
+        std: what is then divided by. With either, frames are float32.
+        layout: the order of time, channels, height and width. In a list, frames are `[C, H, W]`,
+            or `[H, W, C]` for "THWC".
         scale: the least and the most of the picture's area that is cut out and resized to `crop`,
             as by torchvision's `RandomResizedCrop`.
         ratio: the least and the most width over height of that part. By default 3/4 and 4/3.
         color: (brightness, contrast, saturation, hue), applied in this order. Each is a strength
             or a pair of bounds, as for torchvision's `ColorJitter`. One number is the first three.
+
+    Raises:
+        ValueError: a value is out of range, or `scale` has no `crop`.
+
+    Example:
+        >>> augment = pv.Augment(crop=32, scale=(0.5, 1), flip=0.5, color=0.2, mean=0.45, std=0.225)
+        >>> frames = pv.ClipDataset(table, frames=4, augment=augment)[0]["video"]
+        >>> frames.shape, frames.dtype
+        (torch.Size([4, 3, 32, 32]), torch.float32)
     """
 
     crop: int | tuple[int, int] | None = None
@@ -185,6 +216,9 @@ class Audio:
         rate: samples a second.
         channels: 1 for mono, 2 for stereo, up to 8.
         column: the camera whose video has the sound. By default the first that is read.
+
+    Raises:
+        ValueError: the rate or the number of channels is out of range.
 
     Example:
         >>> clips = pv.ClipDataset(table, frames=8, fps=8, audio=pv.Audio(rate=16000))

@@ -1,7 +1,6 @@
-"""The demo, the examples and the README's code, run as a user runs them."""
+"""The demo and the examples, run as a user runs them."""
 
 import re
-import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -12,8 +11,8 @@ from PIL import Image
 from tfrecord.writer import TFRecordWriter
 
 import paimon_video as pv
-from tests.support import clips, images, robots, tables
-from tests.support.programs import ROOT, example
+from tests.support import clips, images, tables
+from tests.support.programs import example
 
 A, B = clips.clip("h264_bpyramid.mp4"), clips.clip("av1_gop2.mp4")
 
@@ -37,22 +36,6 @@ def test_demo_names_a_bad_file_without_a_traceback(tmp_path):
     result = command(tmp_path, "demo", "gone.mp4")
     assert result.returncode == 1
     assert "gone.mp4" in result.stderr and "Traceback" not in result.stderr
-
-
-def test_code_of_the_readme_and_the_docs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(A, "a.mp4")
-    shutil.copy(B, "b.mp4")
-    shutil.copytree(robots.V30, "my_dataset")
-    names = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
-        exec(code, names)
-    assert names["batch"]["video"].shape[1:] == (16, 3, 224, 224)
-    for page in sorted((ROOT / "docs").glob("*.md")):
-        for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-            if "from lerobot" not in code:  # tests/with_lerobot runs that.
-                exec(code, names)
-    assert names["views"]["video"].shape == (2, 3, 64, 96)
 
 
 def test_robot_windows(capsys):

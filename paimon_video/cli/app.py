@@ -206,7 +206,7 @@ def preview(
     """Draw an episode, with its numeric columns beneath, or a sheet of all episodes."""
     from paimon_video.inspection.preview import preview, preview_all
 
-    if everything and (episode, start, length, plot or None) != (None,) * 4:
+    if everything and (episode or start is not None or length or plot):
         raise ArgumentError("--all takes no --episode, --start, --length or --plot. Use --where.")
     if camera and not everything:
         raise ArgumentError("--camera goes with --all. One episode is drawn with every camera.")

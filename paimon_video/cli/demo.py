@@ -16,6 +16,7 @@ from paimon_video.datasets.loader import WindowLoader
 from paimon_video.datasets.windows import ContiguousWindowDataset
 from paimon_video.options import Decode
 from paimon_video.storage.scratch import scratch_folder
+from paimon_video.wording import counted
 
 _SIDE, _WINDOW, _BATCH = 64, 4, 32
 _EPISODES = 12
@@ -32,7 +33,7 @@ def run(videos: list[Path], output: Path) -> None:
         items = items or [record_episode(folder, number) for number in range(_EPISODES)]
         table = import_videos(items, folder / "default.db" / "demo")
         cameras = ["video"] if videos else ["top", "side"]
-        print(f"Imported {len(items)} episodes with the video columns {cameras}.")
+        print(f"Imported {counted(len(items), 'episode')} with the video columns {cameras}.")
         dataset = ContiguousWindowDataset(
             table.scan().where(f"frame_index < {_FRAMES_PER_VIDEO}"),
             columns=cameras if videos else [*cameras, "action"],

@@ -182,10 +182,8 @@ def _adding_columns(table: MultimodalTable, columns: pa.Schema) -> Iterator[Mult
     """Paimon changes a schema apart from any snapshot, so a failure takes the new columns back."""
     added = [name for name in columns.names if name not in table.raw_table.field_names]
     with storage_errors(f"Cannot add columns to {table.name}"):
-        before, changed = (
-            latest_snapshot(table),
-            with_columns(table.catalog, table.identifier, columns),
-        )
+        before = latest_snapshot(table)
+        changed = with_columns(table.catalog, table.identifier, columns)
     try:
         yield changed
     except BaseException:
@@ -213,7 +211,7 @@ def _commit(table: MultimodalTable, query: Query, changes: Changes, finish: Fini
 
 def _note_edited_features(table: MultimodalTable, names: list[str], snapshot: int) -> None:
     raw = table.raw_table
-    known = metadata.edited_features(raw)
+    known = metadata.edited_features(raw.table_schema.options)
     if new := {n: snapshot for n in names if metadata.feature_of(raw, n) and n not in known}:
         change = SchemaChange.set_option(metadata.EDITED_OPTION, json.dumps(known | new))
         table.catalog.alter_table(table.identifier, [change])

@@ -40,11 +40,26 @@ class SampleDataset(Dataset[Any]):
         self._next_index = self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose what is drawn for plain indices. A loader or sampler has its own epoch."""
+        """Choose what is drawn at random for plain indices. A loader or a sampler has its own epoch.
+
+        Args:
+            epoch: from 0 on.
+
+        Example:
+            >>> clips = pv.ClipDataset(table, frames=4, fps=8)
+            >>> before = clips[0]["start_seconds"]
+            >>> clips.set_epoch(1)
+            >>> clips[0]["start_seconds"] == before
+            False
+        """
         self._epoch = checks.integer(epoch, "epoch", 0)
 
     def close(self) -> None:
-        """Close this process's decoders and files. Reading on opens them again."""
+        """Close this process's decoders and files. Reading on opens them again.
+
+        Example:
+            >>> pv.ContiguousWindowDataset(table).close()
+        """
         for reader in self._parts.readers:
             reader.close()
 

@@ -70,7 +70,7 @@ class ClipDataset(SampleDataset):
         output: "tensors", or "lists" for a list of frames and Python values.
         frame_metadata: add `<column>_frame_index` and `<column>_pts_seconds`.
         gaps: "split" makes each unbroken run of `order_key` a span of its own.
-        task: add the text of the first frame's task, on a LeRobot table.
+        task: add the text of the first frame's task, on a LeRobot table or one with that column.
         pad_values: `{column: pixel value}` to fill a short clip with, instead of its last frame.
         column_transforms: `{column: function}`, each applied to that column of a sample.
         adapter: a function of the whole sample, applied last.

@@ -32,6 +32,7 @@ from paimon_video.table.query import Query, Source
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY, DecodeArgument, keeping_whole
 from paimon_video.table.times import clock_of
 from paimon_video.table.values import is_array, to_numpy
+from paimon_video.wording import counted
 
 _CAMERA = pa.schema(
     {"width": pa.int64(), "height": pa.int64(), "codec": pa.string(), "has_sound": pa.bool_()}
@@ -95,7 +96,9 @@ def episodes(
     reader = RowReader(keeping_whole(with_times(selection)), "split", "mask")
     index = reader.index
     if index.left_out:
-        logger.warning("%d rows of %s have no video.", len(index.left_out), index.name)
+        logger.warning(
+            "%s has %s without a video.", index.name, counted(len(index.left_out), "row")
+        )
     firsts = np.unique(index.first_sequences)
     positions = index.sequences.starts[firsts]
     cameras = {name: _camera(reader, name, positions) for name in reader.decodes}
@@ -143,7 +146,7 @@ def _camera(reader: RowReader, column: str, positions: Int64s) -> pa.Table:
         found = in_threads_if_slow(describe, videos.tolist())
     if problems:
         logger.warning(
-            "%d videos of %r cannot be read. One: %s", len(problems), column, problems[0]
+            "%s of %r cannot be read. One: %s", counted(len(problems), "video"), column, problems[0]
         )
     return pa.Table.from_pylist(found, _CAMERA).take(places)
 
@@ -151,10 +154,8 @@ def _camera(reader: RowReader, column: str, positions: Int64s) -> pa.Table:
 def _lengths(reader: RowReader, firsts: Int64s, cameras: dict[str, pa.Table]) -> dict[str, Any]:
     """Return `length`, `seconds` and `fps`: by the rows' timestamps, or else by the videos'."""
     index = reader.index
-    counts, seconds = (
-        index.sequences.lengths.astype(float),
-        np.full(len(index.first_sequences), np.nan),
-    )
+    counts = index.sequences.lengths.astype(float)
+    seconds = np.full(len(counts), np.nan)
     spans, times = seconds.copy(), clock_of(index)
     videos = [name for name in cameras if name not in index.images]
     clock: Clock | None = ColumnClock(index, times) if times else None
@@ -166,12 +167,12 @@ def _lengths(reader: RowReader, firsts: Int64s, cameras: dict[str, pa.Table]) ->
         is_known = is_known[firsts.searchsorted(index.first_sequences)]
         groups = list(np.flatnonzero(is_known)[:, None])
         counts[~is_known] = np.nan if index.whole_videos else counts[~is_known]
-    for own in groups if clock else ():
-        assert clock is not None
-        with contextlib.suppress(ValueError):  # Its rows do not run forward through one video.
-            bounds, frames = bounds_of(Spans(own), clock, _ROWS_AT_ONCE), clock.counts(own)
-            seconds[own], counts[own] = bounds[:, 1] - bounds[:, 0], frames
-            spans[own] = clock.at(own, frames[:, None] - 1)[:, 0] - bounds[:, 0]
+    if clock is not None:
+        for own in groups:
+            with contextlib.suppress(ValueError):  # Its rows do not run forward through one video.
+                bounds, frames = bounds_of(Spans(own), clock, _ROWS_AT_ONCE), clock.counts(own)
+                seconds[own], counts[own] = bounds[:, 1] - bounds[:, 0], frames
+                spans[own] = clock.at(own, frames[:, None] - 1)[:, 0] - bounds[:, 0]
     length, steps, span, total = (
         np.add.reduceat(each, firsts) for each in (counts, counts - 1, spans, seconds)
     )

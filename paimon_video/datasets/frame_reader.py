@@ -38,9 +38,36 @@ Columns = str | Iterable[str] | None
 
 
 class FrameReader:
-    """Looks up frames in one snapshot of a table. Threads may share it, and it pickles.
+    """Looks up frames by episode and number or time, in one snapshot of a table.
 
-    The arguments mean what they do for `ContiguousWindowDataset`. Gaps in an episode are allowed.
+    Threads may share it, and it pickles. An episode may have gaps.
+
+    Args:
+        source: a location, a pypaimon table, or a `table.scan()` query.
+        group_key: the column that names an episode.
+        order_key: the column that counts its frames.
+        decode: a `Decode` for all video columns, or `{column: Decode}`.
+        expand: a column with a whole video, its path or an array of images in each row.
+        cache: a `FrameCache`.
+        on_error: "mask" gives zeros and `<column>_is_bad` for a frame that does not decode.
+        columns: what can be read. By default all that the query selects.
+        allowed_paths: the folders and URIs, besides the table's own, that its rows may name.
+        options: the catalog's options, if `source` is a location.
+        decoder_memory: bytes of idle decoders that each process keeps.
+        max_open_files: files that each process keeps open.
+
+    Attributes:
+        episodes: the values of `group_key`, sorted.
+        columns: those that can be read.
+        snapshot_id: the snapshot that it reads.
+
+    Raises:
+        ValueError: a column is unknown, no row is selected, or a row comes twice.
+        OSError: the table cannot be read.
+
+    Example:
+        >>> pv.FrameReader(table).episodes
+        [0, 1]
     """
 
     def __init__(
@@ -87,7 +114,21 @@ class FrameReader:
         return list(self._runs)
 
     def frames(self, episode: Any) -> Int64s:
-        """Return the episode's values of `order_key`, sorted."""
+        """List an episode's frames.
+
+        Args:
+            episode: a value of `group_key`.
+
+        Returns:
+            Its values of `order_key`, sorted, as a NumPy array.
+
+        Raises:
+            IndexError: there is no such episode.
+
+        Example:
+            >>> pv.FrameReader(table).frames(1)[:3]
+            array([0, 1, 2])
+        """
         firsts, lengths, _ = self._sequences(episode)
         return np.concatenate([np.arange(a, a + n) for a, n in zip(firsts, lengths, strict=True)])
 
@@ -99,7 +140,30 @@ class FrameReader:
         *,
         seconds: Iterable[float] | None = None,
     ) -> dict[str, Any]:
-        """Return `{column: [len(frames), ...]}`. `frames` may be in any order, and may repeat."""
+        """Read some frames of one episode. They may be in any order, and may repeat.
+
+        Args:
+            episode: a value of `group_key`.
+            frames: values of `order_key`.
+            columns: by default all of the reader's.
+            seconds: instead of `frames`, times since the episode's first frame. Each gives the
+                picture that is on screen then.
+
+        Returns:
+            A dict with `[N, ...]` for each column, such as uint8 `[N, 3, H, W]`. Text comes as a
+            list.
+
+        Raises:
+            IndexError: there is no such episode or frame.
+            ValueError: a frame does not decode.
+
+        Example:
+            >>> reader = pv.FrameReader(table)
+            >>> reader.read(1, [40, 3, 3])["video"].shape
+            torch.Size([3, 3, 64, 96])
+            >>> reader.read(1, seconds=[0.5])["timestamp"].tolist()
+            [0.5]
+        """
         if (frames is None) == (seconds is None):
             raise ArgumentTypeError("Give either frames or seconds.")
         if seconds is not None:
@@ -126,11 +190,28 @@ class FrameReader:
         threads: int | None = None,
         processes: bool | None = None,
     ) -> Iterator[dict[str, Any]]:
-        """Yield `{column: [len(episodes), ...]}` for each time step.
+        """Read several episodes in lockstep, decoding each frame once.
 
-        Time steps are the values of `order_key` in `range(start, stop, step)`.
-        Only the span that all the episodes share is read, so the shortest one ends the stream.
-        `threads` and `processes` mean what they do for `WindowLoader`.
+        Only the span that all of them share is read, so the shortest one ends the stream.
+
+        Args:
+            episodes: by default all.
+            columns: by default all of the reader's.
+            start: the first value of `order_key`.
+            stop: the value to stop before.
+            step: from one value to the next.
+            threads: how many cores decode. By default all.
+            processes: as for `WindowLoader`.
+
+        Returns:
+            An iterator with a dict for each time step, which has `[episodes, ...]` for each column.
+
+        Raises:
+            IndexError: an episode is unknown or has a gap, or the episodes share no frame.
+
+        Example:
+            >>> [views["video"].shape for views in pv.FrameReader(table).stream(start=59)]
+            [torch.Size([2, 3, 64, 96])]
         """
         chosen = self.episodes if episodes is None else checks.items(episodes, "episodes")
         if not chosen:
@@ -148,7 +229,11 @@ class FrameReader:
         return self._stream(parts, Order(batches, Keys, Lockstep(decoded, len(chosen))), settings)
 
     def close(self) -> None:
-        """Close this process's decoders and files. Reading on opens them again."""
+        """Close this process's decoders and files. Reading on opens them again.
+
+        Example:
+            >>> pv.FrameReader(table).close()
+        """
         self._reader.close()
 
     def _on_screen(self, episode: Any, seconds: Iterable[float], columns: list[str]) -> list[int]:
@@ -166,9 +251,9 @@ class FrameReader:
         sequences = np.arange(runs.start, runs.stop)
         bounds = clock.bounds(sequences)
         own = np.maximum(bounds[:, 0].searchsorted(times + SLACK, "right") - 1, 0)
-        for time in times[(times < -SLACK) | (times >= bounds[own, 1])][:1]:
+        if len(outside := times[(times < -SLACK) | (times >= bounds[own, 1])]):
             raise OutOfRangeError(
-                f"{index.group_key} {episode!r} of {index.name} has no frame at {time:g} s. It "
+                f"{index.group_key} {episode!r} of {index.name} has no frame at {outside[0]:g} s. It "
                 f"lasts {bounds[-1, 1]:g} s{', with gaps' if len(firsts) > 1 else ''}."
             )
         if not len(times):

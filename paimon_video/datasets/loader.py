@@ -36,16 +36,18 @@ class _Running(NamedTuple):
 class WindowLoader:
     """Yields dicts of `[B, T, ...]` tensors, which are filled ahead of the training loop.
 
-    Each pass over it is the next epoch.
+    The keys are `[B]`, and text comes as lists. Each pass over it is the next epoch, also after a
+    pass that was left early. The order never depends on the cores or on timing.
 
     Args:
-        dataset: a window dataset or a `Mixture`.
+        dataset: a `ContiguousWindowDataset`, a `ClipDataset` or a `Mixture`.
         batch_size: samples in a batch, on each rank. For a mixture it may be `{name: size}`. Each
             batch then comes from one dataset, the same on every rank, and nothing is filled in.
         shuffle: False, True (uniform), or "local", which decodes each frame about once.
         seed: with the epoch, decides the order and what `Augment` draws.
         drop_last: leave out what does not fill a batch on every rank.
-        threads: how many cores decode. By default, this rank's share of them.
+        threads: how many cores decode. By default the process's cores over `LOCAL_WORLD_SIZE`, and
+            at most 32.
         memory: resident bytes for batches, held frames and decoders, in all processes together.
         rank: this process's number, by default from torch.distributed.
         world_size: the number of ranks, likewise.
@@ -60,6 +62,16 @@ class WindowLoader:
         balance: a column whose values get equal shares.
         samples: the length of an epoch, on all ranks together. By default the dataset's. Each
             sample comes its expected number of times, rounded up or down at random.
+
+    Raises:
+        ValueError: an argument cannot work, or a weight is negative, NULL or NaN. The loop raises
+            it for a frame that does not decode.
+        OSError: in the loop, a video cannot be read.
+
+    Example:
+        >>> windows = pv.ContiguousWindowDataset(table, window_size=4)
+        >>> next(iter(pv.WindowLoader(windows, 8, shuffle="local")))["video"].shape
+        torch.Size([8, 4, 3, 64, 96])
     """
 
     def __init__(
@@ -121,19 +133,72 @@ class WindowLoader:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. A state just loaded for that epoch still holds."""
+        """Choose the epoch of the next pass. A state just loaded for that epoch still holds.
+
+        Args:
+            epoch: from 0 on.
+
+        Example:
+            >>> loader = pv.WindowLoader(pv.ContiguousWindowDataset(table), 8, shuffle=True)
+            >>> loader.set_epoch(5)
+            >>> loader.state_dict()["epoch"]
+            5
+        """
         self._schedule.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return plain JSON from which any rank goes on after the batches yielded so far."""
+        """Note where the loader stands, after the batches that it has yielded.
+
+        Returns:
+            A small dict of plain JSON, without credentials. One rank's state resumes all ranks.
+
+        Example:
+            >>> loader = pv.WindowLoader(pv.ContiguousWindowDataset(table), 8, shuffle=True)
+            >>> sorted(loader.state_dict().keys() & {"seed", "epoch", "snapshot_id"})
+            ['epoch', 'seed', 'snapshot_id']
+        """
         return self._schedule.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next pass yield what `state` had left of its epoch."""
+        """Have the next pass yield exactly what a state had left of its epoch.
+
+        Args:
+            state: from `state_dict`. The world size and the batch size may have been others.
+
+        Raises:
+            ValueError: it is of another snapshot, filter, window, shuffle, set of anchors or
+                weights.
+
+        Example:
+            >>> loader = pv.WindowLoader(pv.ContiguousWindowDataset(table), 8, shuffle=True)
+            >>> for step, batch in zip(range(10), loader):
+            ...     state = loader.state_dict()
+            >>> loader.load_state_dict(state)
+            >>> len(loader), sum(1 for batch in loader)
+            (15, 5)
+        """
         self._schedule.load_state_dict(state)
 
     def stats(self, *, reset: bool = False) -> dict[str, Any]:
-        """Return totals since the loader was built, or since the last `reset`."""
+        """Report totals since the loader was built, or since the last reset.
+
+        Args:
+            reset: count from zero afterwards.
+
+        Returns:
+            A dict. `samples`, `batches`, `seconds` and `samples_per_second` describe the whole
+            loop, and `wait_seconds` is how long it waited for batches. `frames_decoded`,
+            `frames_delivered` and `decoded_per_delivered` show wasted decoding. `bytes_read` and
+            `read_requests` count reads from storage, by the helpers and by all users of the dataset
+            in this process. `cache_hits` and `cache_misses` count frames, and `decoders_open` is
+            the number alive now. For a mixture, `shares` is each dataset's share of the samples.
+
+        Example:
+            >>> loader = pv.WindowLoader(pv.ContiguousWindowDataset(table), 8, shuffle=True)
+            >>> batches = list(loader)
+            >>> loader.stats()["frames_delivered"]
+            120
+        """
         pipeline, stats = self._running.get()
         report = stats.report(totals := pipeline.totals(), pipeline.decoders_open())
         if reset:
@@ -141,7 +206,12 @@ class WindowLoader:
         return report
 
     def close(self) -> None:
-        """End the helpers and close the decoders, once no pass is open. Reading on starts anew."""
+        """End the helpers and close the decoders, once no pass is open. Reading on starts anew.
+
+        Example:
+            >>> loader = pv.WindowLoader(pv.ContiguousWindowDataset(table), 8, shuffle=True)
+            >>> loader.close()
+        """
         self._running.forget()
 
     def __iter__(self) -> Iterator[Any]:

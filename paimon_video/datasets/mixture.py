@@ -33,6 +33,19 @@ class Mixture(SampleDataset):
         weights: `{name: number}`, each dataset's share of the samples that a `WindowLoader` or a
             `WindowSampler` draws. By default their sizes.
         rename: `{name: {old: new}}`, for columns that mean the same under other names.
+
+    Attributes:
+        datasets: `{name: dataset}`, as given.
+
+    Raises:
+        ValueError: `weights` or `rename` names something else than the datasets have. Reading
+            raises it for cameras of different sizes.
+
+    Example:
+        >>> short, long = (pv.ContiguousWindowDataset(table, window_size=n) for n in (1, 2))
+        >>> both = pv.Mixture({"short": short, "long": long}, weights={"short": 1, "long": 3})
+        >>> both[0]["dataset"], both[0]["video_is_absent"].tolist()
+        ('short', [False, True])
     """
 
     def __init__(
@@ -56,7 +69,6 @@ class Mixture(SampleDataset):
         self._worker = ProcessLocal(partial(worker_for, readers, memory))
 
     def close(self) -> None:
-        """Close this process's decoders and files. Reading on opens them again."""
         self._worker.forget()
         super().close()
 

@@ -15,6 +15,7 @@ from paimon_video.loading.read import read_rows
 from paimon_video.loading.reader import RowReader
 from paimon_video.loading.source import SampleSource
 from paimon_video.sampling.draws import Keys
+from paimon_video.wording import counted
 
 _THUMBNAILS, _SIDE, _CAMERAS = 5, 128, 4
 
@@ -30,11 +31,9 @@ def to_image(picture: NDArray[Any], white: float | None = None) -> Image.Image:
 
 def summary(source: SampleSource) -> str:
     reader, windows, index = source.reader, source.samples, source.reader.index
-    what = "clips" if windows.together else "windows"
-    heading = (
-        f"{len(windows):,} {what} from {len(index.sequences.keys.unique()):,} episodes of "
-        f"{index.name}, at snapshot {index.snapshot_id}"
-    )
+    samples = counted(len(windows), "clip" if windows.together else "window")
+    episodes = counted(len(index.sequences.keys.unique()), "episode")
+    heading = f"{samples} from {episodes} of {index.name}, at snapshot {index.snapshot_id}"
     shown = windows.rows(Keys(evenly(range(len(windows)), _THUMBNAILS)))
     cameras, rows = list(reader.decodes)[:_CAMERAS], []
     for name, offsets in windows.offsets.items():

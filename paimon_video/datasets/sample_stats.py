@@ -81,7 +81,8 @@ def _numbers(
         results = fields if transform is None else transform(fields)
         if not isinstance(results, Mapping):
             raise DataError(f"transform must return a dict of tensors, not {type(results)}.")
-        for name in results if wanted is None else [name for name in wanted if name in results]:
+        names = results if wanted is None else [name for name in wanted if name in results]
+        for name in names:
             values = _without_padding(name, results[name], pads, count)
             if len(values) and found[name].shape not in (None, values.shape[1:]):
                 raise DataError(f"The values of {name!r} in {index.name} differ in shape.")

@@ -21,6 +21,29 @@ class WindowSampler(Sampler[list[int]]):
     Pass it as `DataLoader(dataset, batch_sampler=...)`. Each index carries its epoch, which is
     how `set_epoch` reaches persistent workers. Under `accelerator.prepare`, Accelerate deals the
     batches out to the ranks, and this sampler does not do so again.
+
+    Args:
+        dataset: a `ContiguousWindowDataset`, a `ClipDataset` or a `Mixture`.
+        batch_size: samples in a batch, on each rank. For a mixture it may be `{name: size}`.
+        shuffle: False, True or "local". The local shuffle is fast only in a `WindowLoader`.
+        seed: with the epoch, decides the order and what is drawn at random.
+        drop_last: leave out what does not fill a batch on every rank.
+        memory: the budget that shapes the local shuffle's order.
+        rank: this process's number, by default from torch.distributed.
+        world_size: the number of ranks, likewise.
+        weights: a numeric column, taken at the anchor, or a number for each sample.
+        balance: a column whose values get equal shares.
+        samples: the length of an epoch, on all ranks together. By default the dataset's.
+
+    Raises:
+        ValueError: an argument cannot work, or a weight is negative, NULL or NaN.
+
+    Example:
+        >>> from torch.utils.data import DataLoader
+        >>> windows = pv.ContiguousWindowDataset(table, window_size=4, output="tensors")
+        >>> sampler = pv.WindowSampler(windows, 8, shuffle=True)
+        >>> next(iter(DataLoader(windows, batch_sampler=sampler)))["video"].shape
+        torch.Size([8, 4, 3, 64, 96])
     """
 
     def __init__(
@@ -64,7 +87,18 @@ class WindowSampler(Sampler[list[int]]):
         return len(self._schedule)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. Without this, each pass is the next epoch."""
+        """Choose the epoch of the next pass. Without this, each pass is the next epoch.
+
+        Args:
+            epoch: from 0 on.
+
+        Example:
+            >>> sampler = pv.WindowSampler(pv.ContiguousWindowDataset(table), 8, shuffle=True)
+            >>> first = list(sampler)
+            >>> sampler.set_epoch(0)
+            >>> list(sampler) == first
+            True
+        """
         self._schedule.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[list[int]]:

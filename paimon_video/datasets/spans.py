@@ -34,8 +34,9 @@ class SegmentCheck:
     segments: Segments | None
 
     def problems(self, spans: Spans, bounds: Seconds) -> Iterator[tuple[int, str]]:
-        for place in np.flatnonzero(bounds[:, 1] <= bounds[:, 0]) if self.segments else ():
-            assert spans.rows is not None
+        if self.segments is None or spans.rows is None:
+            return
+        for place in np.flatnonzero(bounds[:, 1] <= bounds[:, 0]):
             yield spans.rows.item(place), f"its video ends at {bounds[place, 1]:g} s"
 
     def __call__(self, spans: Spans, bounds: Seconds) -> None:

@@ -33,19 +33,39 @@ def compute_stats(
     options: Options = None,
     transform: Transform | Mapping[str, Transform] | None = None,
 ) -> dict[str, Any]:
-    """Return `min`, `max`, `mean`, `std`, `count` and `q01` to `q99` of each column.
+    """Compute the statistics that normalize each column.
 
-    Numeric columns are described exactly, over the rows of the query that are not NULL. Given a
-    dataset, it describes what the samples hold, with padding left out and without decoding. For a
-    mixture, the columns describe the weighted whole, and `"datasets"` has each dataset's own.
+    Numeric columns are described exactly, in bounded memory and without decoding. For a table or a
+    query, that covers the rows that are not NULL. For a dataset it covers what the samples hold,
+    without padding, so a row counts once for each window that has it.
 
     Args:
         source: a location, a table, a query, a dataset or a `Mixture`.
-        columns: by default the numeric ones, for which nothing is decoded.
-        image_sample: a camera that `columns` names is described by every pixel of this many
-            evenly spaced rows, as `[C, 1, 1]`. 8-bit values are on a scale of 0 to 1.
+        columns: by default the numeric ones. For a table it may name a camera.
+        quantiles: from 0 to 1.
+        image_sample: a camera is described by every pixel of this many evenly spaced rows.
+        decode: names columns of paths, videos or images, as for a dataset.
+        expand: a column with a whole video, its path or an array of images in each row.
+        group_key: the column that names an episode.
+        order_key: the column that counts its frames.
+        options: the catalog's options, if `source` is a location.
         transform: for a dataset: takes a dict of `[B, T, ...]` numeric tensors, and returns one to
             be described instead, such as relative actions. For a mixture it may be one by name.
+
+    Returns:
+        For each column, a dict of NumPy arrays: `min`, `max`, `mean`, `std`, `count`, and the
+        quantiles as `q01` to `q99`. They have the shape of one value, which for a scalar is `[1]`.
+        A camera's are `[C, 1, 1]`, on a scale of 0 to 1 or for depth in millimetres. For a mixture
+        the columns describe the weighted whole, and `"datasets"` has each dataset's own.
+
+    Raises:
+        ValueError: no row is selected, or a column's values have no common shape.
+        OSError: the table cannot be read.
+
+    Example:
+        >>> stats = pv.compute_stats(table, ["frame_index", "video"], image_sample=4)
+        >>> stats["frame_index"]["mean"], stats["video"]["std"].shape
+        (array([29.5]), (3, 1, 1))
     """
     levels = [checks.finite(q, "quantiles") for q in checks.items(quantiles, "quantiles")]
     if not all(0 <= level <= 1 for level in levels):
@@ -68,10 +88,10 @@ def compute_stats(
         selection = select_features(
             query, cameras, group_key, order_key, decode or Decode(), expand, keys=True
         )
-        for name in (name for name in cameras if name not in selection.decodes):
+        if others := [name for name in cameras if name not in selection.decodes]:
             raise DataError(
-                f"The column {name!r} of {query.name} has no mean. If it holds frames, name it "
-                "in decode=."
+                f"The column {others[0]!r} of {query.name} has no mean. If it holds frames, name "
+                "it in decode=."
             )
         reader = RowReader(selection, "split")
         sample = evenly(range(reader.index.sequences.row_count), image_sample)
@@ -80,8 +100,10 @@ def compute_stats(
 
 
 def _numbers(query: Query, columns: list[str]) -> dict[str, Numbers]:
+    if not columns:
+        return {}
     found, rows = {name: Numbers() for name in columns}, 0
-    for batch in PinnedScan(query, columns).batches() if columns else ():
+    for batch in PinnedScan(query, columns).batches():
         rows += len(batch)
         for name, numbers in found.items():
             if not len(present := batch.column(name).drop_null()):
@@ -93,7 +115,7 @@ def _numbers(query: Query, columns: list[str]) -> dict[str, Numbers]:
                     "length. Leave it out of columns=, or filter those rows out."
                 )
             numbers.add(values)
-    if columns and not rows:
+    if not rows:
         hint = f" {SHARED_QUERY}" if query.has_joined_filters else ""
         raise DataError(f"No row of {query.name} is selected, so there are no statistics.{hint}")
     return found

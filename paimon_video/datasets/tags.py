@@ -14,21 +14,29 @@ from paimon_video.table.snapshot import snapshot_of
 
 
 def pin(source: Source, tag: str, *, options: Options = None) -> ScanQuery:
-    """Return the query at `tag`, which is first put on its snapshot unless it exists.
+    """Tag a snapshot unless the tag exists, and return the query at that tag.
 
     Expiry leaves a tag's files alone, and a job that restarts finds the same rows. All ranks may
     call this at once. The companion tables of a LeRobot table get the tag too.
-
-    The result is pypaimon's query, which `where`, `select` and `limit` change in place. So call
-    `pin` once for each split:
-
-        train = pv.pin(table, "run").where("episode_index >= 10")
-        validation = pv.pin(table, "run").where("episode_index < 10")
 
     Args:
         source: a location, a pypaimon table, or a `table.scan()` query.
         tag: a name without slashes.
         options: the catalog's options, if `source` is a location.
+
+    Returns:
+        pypaimon's query. Its `where`, `select` and `limit` change it in place, so call `pin` once
+        for each split.
+
+    Raises:
+        ValueError: the table is empty.
+        OSError: the tag cannot be written.
+
+    Example:
+        >>> train = pv.pin(table, "run").where("episode_index != 0")
+        >>> validation = pv.pin(table, "run").where("episode_index = 0")
+        >>> len(train.to_list()), len(validation.to_list())
+        (60, 60)
     """
     if not isinstance(tag, str) or not tag.strip() or set(tag) & set("/\\\0"):
         raise ArgumentError(f"A tag is a name without slashes, not {tag!r}.")

@@ -41,28 +41,47 @@ Boundary = Literal["drop", "pad", "error"]
 class ContiguousWindowDataset(SampleDataset):
     """Samples of consecutive rows from one snapshot of a table, with video decoded.
 
+    A sample is a dict. It has the group and order keys of its *anchor*, which is the row that its
+    offsets count from, and a *window* of T rows for each column. With `window_size` it has `is_pad`
+    of `[T]`, and otherwise `<column>_is_pad` for each column. A frame is uint8 `[3, H, W]`.
+
     It takes the arguments of pypaimon's class of the same name and, on a table without video,
-    returns equal samples. docs/reading.md describes every argument.
+    returns equal samples. Where that class would be empty, this one raises and says why.
 
     Args:
         source: a location, a pypaimon table, or a `table.scan()` query.
         window_size: this many rows from the anchor on, for all but `anchor_columns`.
-        frame_offsets: or, for each column, the rows relative to the anchor.
-        delta_timestamps: or the same in seconds, with `fps`. A LeRobot table knows its own.
-            They are checked against the table's `timestamp` column, or an expanded video's times.
-        tolerance_s: how far a row may be from its time. By default, under half a row's time.
+        columns: what to read. By default all that the query selects. Others are not loaded.
+        anchor_columns: with `window_size`, the columns that get only the anchor's row.
+        group_key: the column that names an episode.
+        order_key: the integer column that rises by one within an episode.
         stride: rows from one anchor to the next.
-        boundary: what happens to a window that passes an end of its episode.
-        decode: a `Decode` for all video columns, or one for each.
-        output: a list for each column, or one `[T, ...]` tensor.
-        frame_metadata: add `<column>_frame_index` and `<column>_pts_seconds`.
-        gaps: "split" makes each unbroken run of `order_key` a sequence of its own.
-        expand: a column with a whole video, its path or an array of images in each row.
-            Each row becomes an episode.
-        augment: a random crop and flip, normalization and layout.
-        cache: keeps decoded frames on local disk.
+        tail: pypaimon's older name for `boundary`.
+        column_transforms: `{column: function}`, each applied to that column's window.
+        pad_values: `{column: value}` to pad with, instead of the nearest row. For video it is a
+            pixel value or a picture.
+        adapter: a function of the whole sample, applied last.
+        blob_parallelism: how many BLOB values are read at once.
+        frame_offsets: instead of `window_size`, `{column: rows from the anchor}`. A column that it
+            does not name gets `[0]`.
+        delta_timestamps: the same in seconds. They are checked against the table's times.
+        fps: the rows a second, for `delta_timestamps`. A LeRobot table knows its own.
+        tolerance_s: how far a row may be from its time. By default, under half a row's time.
+        boundary: what becomes of a window that passes an end of its episode: "drop", which is the
+            default, "pad" or "error". A warning counts the episodes that give no sample.
+        decode: a `Decode` for all video columns, or `{column: Decode}`. Naming a column of paths,
+            whole videos or images has it decoded.
+        output: "lists" gives a list for each column. "tensors" gives one `[T, ...]` tensor for each
+            numeric or decoded column.
+        frame_metadata: add `<column>_frame_index` and `<column>_pts_seconds`: each frame's number
+            and time in its video, or -1 and NaN where there is no frame.
+        gaps: "split" keeps each window within an unbroken run of `order_key`.
+        expand: a column with a whole video, its path or an array of images in each row. Each row
+            becomes an episode.
+        augment: an `Augment`.
+        cache: a `FrameCache`.
         on_error: "mask" gives zeros and `<column>_is_bad` for a frame that does not decode.
-        task: add the text of the anchor's task, on a table that was imported from LeRobot.
+        task: add `task`, the text of the anchor's task, on a LeRobot table or one with that column.
         allowed_paths: the folders and URIs, besides the table's own, that its rows may name.
         options: the catalog's options, if `source` is a location.
         decoder_memory: bytes of idle decoders that each process keeps.
@@ -71,6 +90,23 @@ class ContiguousWindowDataset(SampleDataset):
         anchors: only these rows are anchors, and the source still gives their context. A filter on
             any column of the table, a scan or a search of that table, or group and order keys as an
             Arrow table, a DataFrame or a list of pairs. Samples keep the table's order.
+        audio: an `Audio`, which adds the sound of the window's time.
+
+    Attributes:
+        columns: those that a sample has.
+        snapshot_id: the snapshot that it reads.
+
+    Raises:
+        ValueError: an argument cannot work, an episode has a gap or a duplicate, or no window fits.
+            Reading a sample raises it for a frame that does not decode.
+        OSError: the table or a video cannot be read.
+
+    Example:
+        >>> offsets = {"video": [-1, 0], "timestamp": range(4)}
+        >>> windows = pv.ContiguousWindowDataset(table, frame_offsets=offsets, output="tensors")
+        >>> sample = windows[0]
+        >>> sample["frame_index"], sample["video"].shape, sample["timestamp"].shape
+        (1, torch.Size([2, 3, 64, 96]), torch.Size([4]))
     """
 
     def __init__(
@@ -168,6 +204,19 @@ class ContiguousWindowDataset(SampleDataset):
 
     @classmethod
     def from_query(cls, query: Source, **arguments: Any) -> Self:
+        """Build a dataset, as with pypaimon's method of this name.
+
+        Args:
+            query: the source.
+            arguments: the class's other arguments.
+
+        Returns:
+            The dataset.
+
+        Example:
+            >>> len(pv.ContiguousWindowDataset.from_query(table.scan(), window_size=16))
+            90
+        """
         return cls(query, **arguments)
 
     def __repr__(self) -> str:

@@ -23,7 +23,9 @@ COLOR_FIELDS = "brightness", "contrast", "saturation", "hue"
 
 
 def draw_count(settings: Augment) -> int:
-    return _TRIES.stop if settings.scale else _COLOR.stop if settings.color else _COLOR.start
+    if settings.scale:
+        return _TRIES.stop
+    return _COLOR.stop if settings.color else _COLOR.start
 
 
 def reported_fields(settings: Augment) -> list[str]:

@@ -12,7 +12,7 @@ from paimon_video.decode.planes import Planes, fitted, nearest, stored_planes, u
 from paimon_video.decode.yuv import Picture, Yuv, as_planes, can_stay_yuv
 from paimon_video.errors import DecodeError
 from paimon_video.media.codec import Orientation, check_memory
-from paimon_video.options import Decode
+from paimon_video.options import Decode, scaled_size
 
 
 class Converter:
@@ -49,7 +49,7 @@ class Converter:
     def _way_for(self, kind: FrameKind) -> Callable[[av.VideoFrame], Picture]:
         options, orientation = self._options, self._orientation
         stored, step = (kind.height, kind.width), -1 if orientation.transpose else 1
-        size = options.scaled_size(*stored[::step])
+        size = scaled_size(options, *stored[::step])
         limits.check(size[0] * size[1], limits.PIXELS, "pixels in a resized picture")
         if options.mode == "raw":
             return lambda frame: fitted(

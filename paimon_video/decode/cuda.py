@@ -14,7 +14,7 @@ from paimon_video.decode.planes import Planes, centred
 from paimon_video.errors import BackendError
 from paimon_video.media.codec import CodecSetup, Orientation
 from paimon_video.media.source import ByteSource, SourceFile
-from paimon_video.options import Decode
+from paimon_video.options import Decode, scaled_size
 
 logger = logging.getLogger("paimon_video")
 
@@ -63,10 +63,8 @@ def new_tensor(shape: tuple[int, ...], dtype: str, device: str) -> torch.Tensor:
 
 def hand_over(tensor: torch.Tensor) -> None:
     """Make a tensor safe to use, and to let go of, on the calling thread's stream."""
-    theirs, default = (
-        torch.cuda.current_stream(tensor.device),
-        torch.cuda.default_stream(tensor.device),
-    )
+    theirs = torch.cuda.current_stream(tensor.device)
+    default = torch.cuda.default_stream(tensor.device)
     if theirs != default:
         theirs.wait_stream(default)
     tensor.record_stream(theirs)
@@ -120,7 +118,7 @@ def finish(rgb: torch.Tensor, orientation: Orientation, options: Decode) -> torc
         rgb = rgb.transpose(1, 2)
     if flips := [axis for axis, flip in enumerate(orientation[1:], 1) if flip]:
         rgb = rgb.flip(flips)
-    size = options.scaled_size(*rgb.shape[1:])
+    size = scaled_size(options, *rgb.shape[1:])
     if size != rgb.shape[1:]:
         rgb = resized(rgb, *size)
     if options.mode == "gray":

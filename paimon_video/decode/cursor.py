@@ -1,4 +1,18 @@
-"""A decoder that knows where it stands in a video."""
+"""A decoder that knows where it stands in a video.
+
+Packets are stored in the order in which they decode, and frames are shown in another. Take this
+video, in which frame 0 is a keyframe and nothing refers to the frames 1, 2, 4 and 5:
+
+    packet  0  1  2  3  4  5  6
+    frame   0  3  1  2  6  4  5
+
+To read frame 2, a new cursor begins at packet 0. It feeds the packets 0 and 1, skips packet 2, and
+feeds packet 3. A decoder holds pictures back until it is sure of their order, so the cursor then
+either drains it, or feeds a few more packets and *stays*. Each picture comes out with its packet's
+number, which says what frame it is. Frame 2 refers to frame 3, so it is handed over only once that
+has come out undamaged too. A cursor that stayed keeps frame 3, and `reaches` frame 5 without going
+back to the keyframe.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -74,10 +88,10 @@ class Cursor:
         self.kept = {n: raw for n, raw in self.kept.items() if n in wanted or n > frames[-1]}
         needed = max(map(table.stop_of, frames))
         ahead = 0
-        if stay:
-            ahead = (
-                _READ_AHEAD if follows else _LOOK_AHEAD * bool(table.packets.setup.reorder_depth)
-            )
+        if stay and follows:
+            ahead = _READ_AHEAD
+        elif stay and table.packets.setup.reorder_depth:
+            ahead = _LOOK_AHEAD
         for frame in frames:
             while frame not in self.kept or self._passed < self._sound_after[frame]:
                 if self.drained:
@@ -85,7 +99,8 @@ class Cursor:
                 data = None
                 if stay or self.next_packet < needed:
                     data = self._next_data(max(needed, self.next_packet + 1) + ahead)
-                for raw in self._drain() if data is None else self._feed(data, wanted, free_from):
+                came_out = self._drain() if data is None else self._feed(data, wanted, free_from)
+                for raw in came_out:
                     self._receive(raw, wanted, free_from)
             yield frame, self.kept[frame] if frame >= keep_from else self.kept.pop(frame)
         if stay:  # Copies, so that the whole block that was read can go.
@@ -119,7 +134,7 @@ class Cursor:
             and table.bitstream.is_disposable(data)
             and number not in table.packets.side_data
         ):
-            return []
+            return []  # Its picture is not wanted, and no other refers to it.
         self.packets_decoded += 1
         if frame >= self._first_frame:
             if frame <= self._passed:

@@ -16,7 +16,7 @@ from paimon_video.errors import DecodeError, LimitError
 from paimon_video.media.bitstream import Data
 from paimon_video.media.codec import CodecSetup, Extras, Orientation, make_packet, open_decoder
 from paimon_video.media.packets import Ints, Packets, PacketTable
-from paimon_video.options import Decode
+from paimon_video.options import Decode, scaled_size
 
 IMAGES = CodecSetup("images", b"", 0, 0)
 
@@ -61,7 +61,7 @@ class EncodedImage:
             av.FFmpegError,
         ) as error:
             raise DecodeError(f"the image is damaged ({error})") from error
-        return fitted(nearest(tuple(planes), *options.scaled_size(*planes.shape[1:])), options)
+        return fitted(nearest(tuple(planes), *scaled_size(options, *planes.shape[1:])), options)
 
 
 def size_of(data: Data) -> tuple[int, int]:
@@ -104,7 +104,7 @@ def _converted(image: Image.Image, options: Decode) -> Planes:
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     image.info.pop("transparency", None)
     image = image.convert("RGB" if options.mode == "rgb" else "L")
-    height, width = options.scaled_size(image.height, image.width)
+    height, width = scaled_size(options, image.height, image.width)
     limits.check(height * width, limits.PIXELS, "pixels in a resized picture")
     return _channels_first(image.resize((width, height), Image.Resampling.BILINEAR))
 

@@ -24,6 +24,7 @@ from paimon_video.storage.encoded import NULL, ByteRange, SpilledVideo
 from paimon_video.table.index import FrameIndex
 from paimon_video.table.query import Query
 from paimon_video.table.snapshot import PinnedScan
+from paimon_video.wording import counted
 
 Fault = tuple[str, NDArray[np.bool_], str]  # Its kind, the rows that have it, and the details.
 
@@ -117,7 +118,7 @@ def in_keys(index: FrameIndex) -> Iterator[Problem]:
 
 
 def _span(index: FrameIndex, first: int, last: int) -> str:
-    return f"{index.order_key} {first}" + f" to {last}" * (last > first)
+    return f"{index.order_key} {first} to {last}" if last > first else f"{index.order_key} {first}"
 
 
 def _by_episode(
@@ -128,7 +129,9 @@ def _by_episode(
     for key, order in zip(keys, sequences.orders(positions).tolist(), strict=True):
         orders[key].append(order)
     for key, hit in orders.items():
-        where = f"{len(hit)} rows in " * (len(hit) > 1) + _span(index, min(hit), max(hit))
+        where = _span(index, min(hit), max(hit))
+        if len(hit) > 1:
+            where = f"{len(hit)} rows in {where}"
         yield Problem(key, column, kind, f"{where}: {detail}" if detail else where)
 
 
@@ -152,7 +155,7 @@ def _faults(
         if where.uri and not isinstance(where, ByteRange | SpilledVideo):
             size = reader.file_size(where.uri)
         is_beyond = (frames < 0) | (frames >= len(table))
-        yield "beyond the video", is_beyond, f"it has {len(table)} frames"
+        yield "beyond the video", is_beyond, f"it has {counted(len(table), 'frame')}"
         packets = table.frame_packets[frames.clip(0, len(table) - 1)]
         ends = table.packets.positions.astype(np.int64) + table.packets.sizes
         is_cut = ~is_beyond & (ends[packets] > size) & (table.packets.scattered is None)
@@ -164,4 +167,5 @@ def _faults(
         yield "undecodable", np.isin(frames, list(bad)), next(iter(bad.values()), "")
     except PaimonVideoError as error:
         kind = "missing file" if isinstance(error, NotFoundError) else "unreadable"
-        yield kind, everywhere, f"{where.uri}: " * isinstance(error, DecodeError) + str(error)
+        detail = f"{where.uri}: {error}" if isinstance(error, DecodeError) else str(error)
+        yield kind, everywhere, detail

@@ -26,12 +26,26 @@ _ROWS_AT_ONCE = 1 << 20
 def read_windows(
     dataset: SampleDataset, *, windows_per_task: int = 1024, seed: int = 0, epoch: int = 0
 ) -> Any:
-    """Return a `ray.data.Dataset` with a row for each window, and `[T, ...]` arrays in it.
+    """Read a dataset on a Ray cluster. It is in `paimon_video.integrations.ray`.
 
-    A task reads consecutive windows of one source video, so it decodes each frame once.
+    A task reads consecutive samples of one source video, so it decodes each frame once.
 
     Args:
-        seed: with `epoch`, decides what the dataset's `augment` draws.
+        dataset: a `ContiguousWindowDataset` or a `ClipDataset`.
+        windows_per_task: the most samples that one task reads.
+        seed: decides what the dataset draws at random.
+        epoch: likewise.
+
+    Returns:
+        A `ray.data.Dataset` with a row for each sample, and `[T, ...]` arrays in it.
+
+    Raises:
+        ImportError: Ray is not installed.
+
+    Example:
+        >>> from paimon_video.integrations.ray import read_windows
+        >>> read_windows(pv.ContiguousWindowDataset(table, window_size=4)).take(1)[0]["video"].shape
+        (4, 3, 64, 96)
     """
     ray, source = import_ray(), source_of(dataset)
     starts = _task_starts(source, checks.integer(windows_per_task, "windows_per_task"))

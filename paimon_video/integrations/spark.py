@@ -15,13 +15,26 @@ __all__ = ["frame_descriptors"]
 
 
 def frame_descriptors(path: Any, *, options: Options = None) -> Any:
-    """Return a Spark column with an array of cells, one for each frame of the video at `path`.
+    """Make a video's frame cells in Spark. It is in `paimon_video.integrations.spark`.
 
-    `posexplode` makes frame rows of it. The executors need this package.
+    The executors need this package. It refuses the files that `import_videos` refuses.
 
     Args:
         path: a column of paths or URIs, or its name.
         options: credentials for the URIs.
+
+    Returns:
+        A Spark column with an array of cells, one for each frame. `posexplode` makes rows of it.
+
+    Raises:
+        ImportError: pyspark is not installed.
+
+    Example:
+        >>> from pyspark.sql.functions import posexplode
+        >>> from paimon_video.integrations.spark import frame_descriptors
+        >>> files = spark.read.format("binaryFile").load(os.path.abspath("a.mp4"))
+        >>> files.select(posexplode(frame_descriptors("path"))).count()
+        60
     """
     try:
         from pyspark.sql.functions import udf

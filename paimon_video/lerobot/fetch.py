@@ -54,9 +54,10 @@ def _from_hub(repo_id: str, revision: str | None) -> Path:
 
     try:
         # LeRobot reads the tag of its format, and `main` may have moved on since.
-        for tag in _FORMAT_TAGS if revision is None else ():
-            with contextlib.suppress(RevisionNotFoundError, LocalEntryNotFoundError):
-                return Path(snapshot_download(repo_id, repo_type="dataset", revision=tag))
+        if revision is None:
+            for tag in _FORMAT_TAGS:
+                with contextlib.suppress(RevisionNotFoundError, LocalEntryNotFoundError):
+                    return Path(snapshot_download(repo_id, repo_type="dataset", revision=tag))
         return Path(snapshot_download(repo_id, repo_type="dataset", revision=revision))
     except Exception as error:
         kind = StorageError if getattr(error, "errno", None) else NotFoundError

@@ -114,10 +114,8 @@ def add_dataset(
     checked, is_new = check_episodes(dataset, findings, checking), table is None
     if table is None:
         features = dataset.meta.info["features"]
-        schema, videos = (
-            feature.schema_of(features, dataset.optional),
-            feature.of_kind(features, "video"),
-        )
+        schema = feature.schema_of(features, dataset.optional)
+        videos = feature.of_kind(features, "video")
         settings = companions.options_for(catalog, name, dataset.meta)
         table = create_table(catalog, name, schema, videos, settings)
     try:
@@ -201,8 +199,8 @@ def _write(
             yield writer.part(rows, each.videos)
 
     def column(name: str) -> Iterator[Any]:
-        for batch in PinnedScan(query, [name]).batches() if base else ():
-            yield to_numpy(batch.column(0))
+        if base is not None:
+            yield from (to_numpy(batch.column(0)) for batch in PinnedScan(query, [name]).batches())
 
     def write_companions() -> Properties:
         if metadata.rows_of(snapshot_of(query.table)) != rows_before:

@@ -25,7 +25,7 @@ from paimon_video.table.query import Query
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY
 from paimon_video.table.times import clock_of, episode_rates
 from paimon_video.table.values import is_numeric
-from paimon_video.wording import argument
+from paimon_video.wording import argument, counted
 
 FRAMES_SAMPLED = 500  # For a camera's statistics.
 
@@ -137,7 +137,7 @@ def warn_of_new_times(index: FrameIndex, fps: float) -> None:
         return
     if moved := [sequence for sequence, _, _ in times.out_of_step(fps, 0.5 / fps)]:
         logger.warning(
-            "The timestamps of %d episodes, such as %r, do not follow %g fps. The export "
+            "The timestamps of %s, such as %r, do not follow %g fps. The export "
             "gives them new ones that do.",
-            *(len(moved), index.sequences.keys[moved[0]].as_py(), fps),
+            *(counted(len(moved), "episode"), index.sequences.keys[moved[0]].as_py(), fps),
         )

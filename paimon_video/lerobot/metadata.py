@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -53,8 +54,8 @@ def feature_of(table: Any, column: str) -> tuple[str, list[int]] | None:
     return (match[1], json.loads(match[2])) if match else None
 
 
-def edited_features(table: Any) -> dict[str, int]:
-    return dict(json.loads(table.table_schema.options.get(EDITED_OPTION, "{}")))
+def edited_features(options: Mapping[str, str]) -> dict[str, int]:
+    return dict(json.loads(options.get(EDITED_OPTION, "{}")))
 
 
 def rows_of(snapshot: Any) -> int:

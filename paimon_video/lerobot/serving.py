@@ -5,7 +5,6 @@ so that a table which nobody has edited trains exactly as its source files do.
 """
 
 import logging
-from collections.abc import Collection
 
 import pyarrow as pa
 
@@ -20,9 +19,11 @@ from paimon_video.lerobot.inferred import (
     values_of,
 )
 from paimon_video.lerobot.meta import Figures, Meta, as_lists
+from paimon_video.lerobot.metadata import edited_features
 from paimon_video.loading.figures import Numbers
 from paimon_video.loading.reader import RowReader
 from paimon_video.loading.statistics import count_pixels
+from paimon_video.storage.errors import storage_errors
 from paimon_video.table.index import FrameIndex
 from paimon_video.table.query import Query
 from paimon_video.table.selection import GROUP_KEY
@@ -32,8 +33,8 @@ from paimon_video.table.values import is_numeric, to_numpy
 logger = logging.getLogger("paimon_video")
 
 
-def served_meta(query: Query, stored: Meta, edited: Collection[str]) -> Meta:
-    """Return the metadata of the query's rows. `edited` features are known to have changed."""
+def served_meta(query: Query, stored: Meta, snapshot_id: int) -> Meta:
+    """Return the metadata of the query's rows."""
     features = dict(stored.info["features"])
     cameras = feature.of_kind(features, "video", "image")
     listed = dict(
@@ -42,7 +43,7 @@ def served_meta(query: Query, stored: Meta, edited: Collection[str]) -> Meta:
     if PinnedScan(query, [GROUP_KEY]).counts() != listed:
         stale = {*feature.numeric(features), *cameras}
     else:
-        stale = {*edited, *_written_again(query)}.intersection(feature.numeric(features))
+        stale = changed_columns(query, snapshot_id).intersection(feature.numeric(features))
         stale.update(name for name in cameras if name not in stored.stats)
     added = [f.name for f in query.schema if f.name not in features and is_numeric(f.type)]
     is_relabelled = tasks.TEXT in tasks.task_sources(query)
@@ -70,15 +71,21 @@ def served_meta(query: Query, stored: Meta, edited: Collection[str]) -> Meta:
     return _relabelled(reader.index, meta) if is_relabelled else meta
 
 
-def _written_again(query: Query) -> set[str]:
-    """Return the columns that some rows have in two files, as any engine's update leaves them."""
-    seen, twice = set[tuple[int, str]](), set[str]()
+def changed_columns(query: Query, snapshot_id: int) -> set[str]:
+    """Return the columns that were changed up to a snapshot.
+
+    `set_columns` notes them. Another engine's update shows in rows that have a column in two files.
+    """
+    with storage_errors(f"Cannot read the table {query.name}"):
+        noted = edited_features(query.table.schema_manager.latest().options)
+    seen = set[tuple[int, str]]()
+    changed = {name for name, before in noted.items() if snapshot_id > before}
     for file in PinnedScan(query, query.columns).files:
         if not is_media_file(file):
             own = {(file.first_row_id, name) for name in file.write_cols or query.columns}
-            twice.update(name for _, name in own & seen)
+            changed.update(name for _, name in own & seen)
             seen |= own
-    return twice
+    return changed
 
 
 def _figures(reader: RowReader, column: str) -> Figures | None:

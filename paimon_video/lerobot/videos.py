@@ -99,13 +99,17 @@ def _checked(file: VideoFile, video: Video, own: Shown, deep: bool, pool: Decode
     for first, data, ends in read_joined(video.source, table.packets, start, stop):
         shown, starts = table.packet_frames[first : first + len(ends)], np.r_[0, ends[:-1]]
         is_own = (shown >= frames.start) & (shown < frames.stop)
-        for begin, end in [(0, len(data))] if is_own.all() else np.c_[starts, ends][is_own]:
-            digest.update(memoryview(data)[begin:end])
+        if is_own.all():
+            digest.update(data)
+        else:
+            for begin, end in np.c_[starts, ends][is_own]:
+                digest.update(memoryview(data)[begin:end])
         is_sound = table.bitstream.look_whole(np.frombuffer(data, np.uint8), starts, ends)
         if _BLANK in data:
             is_sound &= [data.find(_BLANK, *span) < 0 for span in np.c_[starts, ends].tolist()]
         suspects.update(shown[is_own & ~is_sound].tolist())
-    for frame, error in damage_in(video, frames if deep else sorted(suspects), pool):
+    if damage := next(damage_in(video, frames if deep else sorted(suspects), pool), None):
+        frame, error = damage
         return DecodeError(
             f"its frame {frame - frames.start} cannot be decoded: {error} ({file.path})"
         )

@@ -98,7 +98,8 @@ class Pictures:
         self._report_failures(samples)
         kinds = self._kind_of[samples]
         own = kinds.max(axis=1)
-        for sample, step in np.argwhere((kinds >= 0) & (kinds != own[:, None]))[:1]:
+        if len(odd := np.argwhere((kinds >= 0) & (kinds != own[:, None]))):
+            sample, step = odd[0]
             both = self._kinds[own[sample]], self._kinds[kinds[sample, step]]
             raise self.mismatch(" and ".join(map(_words, both)), samples.start + sample, step)
         return [self._kinds[number] if number >= 0 else None for number in own.tolist()]
@@ -162,7 +163,9 @@ class Pictures:
     def _common_type(self, samples: slice, types: Types) -> PictureType:
         first = types[0]
         assert first is not None  # In a tensor, every slot has been given a picture.
-        for sample, kind in () if self._kind_of is None else enumerate(types, samples.start):
+        if self._kind_of is None:
+            return first
+        for sample, kind in enumerate(types, samples.start):
             stored = self._target.stored_type(first), self._target.stored_type(kind or first)
             if stored[0] != stored[1]:
                 raise self.mismatch(" and ".join(map(_words, stored)), sample)

@@ -36,7 +36,7 @@ from paimon_video.table.index import FrameIndex
 from paimon_video.table.selection import Selection
 from paimon_video.table.sequences import Gaps
 from paimon_video.table.snapshot import PinnedScan
-from paimon_video.wording import advice
+from paimon_video.wording import advice, counted
 
 DECODER_MEMORY = 256 << 20
 MAX_OPEN_FILES = 32
@@ -223,15 +223,15 @@ class RowReader:
         for name in (name for name in self.decodes if name not in self.index.images):
             if count := sum(in_threads_if_slow(has_sound, self.index.cells[name].videos)):
                 logger.warning(
-                    "%s leaves out the sound that %d videos of %r have.", what, count, name
+                    "%s leaves out the sound of %s of %r.", what, counted(count, "video"), name
                 )
 
     def frame_rate(self, column: str, positions: Int64s) -> float:
         """Return the rate of the first video that these rows show."""
         videos, _ = self.index.locate(column, positions)
-        for video in () if column in self.index.images else videos[videos != NULL][:1]:
+        if column not in self.index.images and len(shown := videos[videos != NULL]):
             with contextlib.suppress(DecodeError):
-                return self.open_video(column, video).table.frame_rate or USUAL_FPS
+                return self.open_video(column, shown.item(0)).table.frame_rate or USUAL_FPS
         return USUAL_FPS
 
     def log_once(self, column: str, video: int, problem: str) -> None:

@@ -101,10 +101,8 @@ class Schedule:
         return sum(self._batch_counts())
 
     def _batch_counts(self) -> list[int]:
-        world_size, groups = (
-            self._ranks()[1],
-            zip(self.drawing.totals, self.batch_sizes, strict=True),
-        )
+        _, world_size = self._ranks()
+        groups = zip(self.drawing.totals, self.batch_sizes, strict=True)
         return [batches_per_rank(total, world_size, size, self.drop_last) for total, size in groups]
 
     def _ranks(self) -> tuple[int, int]:

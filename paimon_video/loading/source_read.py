@@ -62,12 +62,10 @@ class SourceRead:
             )
         if rows.heard is not None and format.audio is not None:
             self._pictures[rows.heard.column].hear(rows.heard, format.audio)
-        for name in format.segments.columns if format.segments else ():
-            assert format.segments is not None
+        if segments := format.segments:
             places = rows.fields[SEGMENT][:, None]
-            self._values[name] = ValueColumn(
-                format.segments, name, places, self._output(name), None
-            )
+            for name in segments.columns:
+                self._values[name] = ValueColumn(segments, name, places, self._output(name), None)
         self._leading = self._key_fields() | dict(rows.fields)
         if rows.is_pad is not None:
             self._leading["is_pad"] = rows.is_pad
@@ -145,8 +143,8 @@ class SourceRead:
                 fields[f"{name}_is_bad"] = pictures.is_bad[samples].copy()
             is_stacked = self._is_stacked and format.functions.adapter is None
             fields |= pictures.sound_fields(samples, is_stacked)
-        for name in format.segments.columns if format.segments else ():
-            fields[name] = self._value(name, samples)
+        if format.segments:
+            fields |= {name: self._value(name, samples) for name in format.segments.columns}
         if format.tasks is not None:
             fields["task"] = format.tasks.at(self._reader.index, self._rows.anchors[samples])
         if self._augmentation is not None:

@@ -1,6 +1,5 @@
 """What a loader has done, and what that cost."""
 
-import itertools
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -51,6 +50,6 @@ class Stats:
             "decoders_open": decoders_open,
         }
         if self._names is not None:
-            by_name = zip(self._names, itertools.count())
-            report["shares"] = {name: self._by_source[n] / max(samples, 1) for name, n in by_name}
+            named = enumerate(self._names)
+            report["shares"] = {name: self._by_source[n] / max(samples, 1) for n, name in named}
         return report

@@ -69,7 +69,8 @@ def _demux_again(
     found: dict[tuple[int, int], bytes] = {}
     earlier = max(start - 2, 0)  # A parser may garble the first packet after a seek.
     position = int(packets.positions[: earlier + 1][-32:].max())
-    for way in ("position", "time", "beginning") if earlier else ("beginning",):
+    ways = ["position", "time", "beginning"] if earlier else ["beginning"]
+    for way in ways:
         with (
             open_stream(source.buffered(128 << 10)) as (container, stream),
             contextlib.suppress(av.FFmpegError, DecodeError),

@@ -4,6 +4,16 @@ Episodes are cut into long *blocks*, and the blocks are shuffled and laid end to
 cut into *lanes*. Each lane is read forward, so it needs only a decoder or a few frames in memory,
 and all lanes advance together, so each batch draws on as many as it can. Memory that is left over
 shuffles each block within *chunks*. This module chooses those sizes.
+
+Take the episodes A, B and C of four samples each, with blocks of four, three lanes, chunks of two,
+and batches of three:
+
+    the blocks, shuffled into a line   C0 C1 C2 C3   A0 A1 A2 A3   B0 B1 B2 B3
+    each chunk shuffled, as lanes      C1 C0 C2 C3 | A0 A1 A3 A2 | B1 B0 B3 B2
+    batches, from the lanes' fronts    A0 C1 B1,  B0 A1 C0,  C2 B3 A3,  A2 B2 C3
+
+Every batch has all three episodes, yet each video is decoded once from start to end. Reading C1
+decodes C0 on the way, and that picture is held for one batch.
 """
 
 import itertools

@@ -74,10 +74,8 @@ class Blocks:
     ) -> None:
         self._counts, self._sweeps, self._firsts = counts, sweeps, starts_of(counts)
         self._chunk, self._key = lanes.chunk, key_of(seed, epoch, group)
-        random, size = (
-            _generator(seed, epoch, group),
-            max(lanes.block, int(counts.sum()) // _MOST_BLOCKS),
-        )
+        random = _generator(seed, epoch, group)
+        size = max(lanes.block, int(counts.sum()) // _MOST_BLOCKS)
         # Long sequences are cut elsewhere each epoch. One that fits in a block stays whole.
         shifts = np.where(
             counts > size, (random.random_sample(len(counts)) * size).astype(np.int64), 0

@@ -117,7 +117,9 @@ class _Share:
         """Yield the three rows of a `Dealt` for each batch after the first `skipped`."""
         held, size = np.zeros((3, 0), np.int64), self._batch_size
         wanted = self._size - skipped * size
-        for dealt in self._dealt(skipped * size) if wanted > 0 else ():
+        if wanted <= 0:
+            return
+        for dealt in self._dealt(skipped * size):
             held = np.concatenate([held, dealt], axis=1)
             while wanted and held.shape[1] >= (count := min(size, wanted)):
                 yield held[:, :count]
@@ -129,8 +131,9 @@ class _Share:
             yield self._at(self._bounds[lanes] + steps, self._bounds[lanes + 1])
         if total < self._size:  # Shares differ by one draw at most, so the last comes again.
             last = self._bounds[:1]
-            for lanes, steps in self._turns.after(total - 1) if total else ():
-                last = np.r_[last, self._bounds[lanes] + steps][-1:]
+            if total:
+                for lanes, steps in self._turns.after(total - 1):
+                    last = np.r_[last, self._bounds[lanes] + steps][-1:]
             yield self._at(last, last + 1)
 
     def _at(self, offsets: Int64s, lane_ends: Int64s) -> Int64s:

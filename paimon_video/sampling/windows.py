@@ -44,7 +44,8 @@ class Windows:
 
     def first_incomplete(self) -> int | None:
         """Return the position of the first anchor whose window passes an end of its sequence."""
-        for sequence in np.flatnonzero(self._whole < self._scheduled)[:1]:
+        if len(incomplete := np.flatnonzero(self._whole < self._scheduled)):
+            sequence = incomplete[0]
             before = 0 if self._first_whole else self._whole[sequence]
             return int(self._starts[sequence] + before * self._stride)
         return None

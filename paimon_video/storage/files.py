@@ -100,7 +100,7 @@ class Files:
             if not is_from_storage(error):
                 raise
             if is_missing(error):
-                hint = f" {EXPIRED}" * normalized(uri).startswith(self._folder)
+                hint = f" {EXPIRED}" if normalized(uri).startswith(self._folder) else ""
                 raise NotFoundError(f"The file {uri} is missing.{hint}") from error
             raise StorageError(f"Cannot read {uri}: {error}") from error
 

@@ -52,7 +52,8 @@ class Expansion:
         lengths = np.maximum(counts[self._column], 0)
         for name, own in counts.items():
             is_unequal = (own != _UNKNOWN) & (own != lengths) & (counts[self._column] != _UNKNOWN)
-            for row in np.flatnonzero(is_unequal)[:1]:
+            if is_unequal.any():
+                row = is_unequal.argmax()
                 raise DataError(
                     f"{self._record(row)} has sequences of unequal length: {lengths[row]} in "
                     f"{self._column!r} and {own[row]} in {name!r}. Filter it out."

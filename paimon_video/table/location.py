@@ -25,12 +25,23 @@ _TABLE_PATH = re.compile(r"(?P<warehouse>.*)/(?P<database>[^/]+)\.db/(?P<table>[
 
 
 def open_table(location: Location, *, options: Options = None) -> MultimodalTable:
-    """Return the table at `location`, with or without data evolution.
+    """Open a table, with or without data evolution.
 
     Args:
         location: `<warehouse>/<database>.db/<table>` as a path or URI, or `"database.table"`.
             Append `$branch_<name>` to read a branch.
         options: the catalog's options, such as `warehouse` or S3 credentials.
+
+    Returns:
+        pypaimon's `MultimodalTable`, which scans, searches and deletes.
+
+    Raises:
+        ValueError: the location has neither form.
+        FileNotFoundError: there is no such table.
+
+    Example:
+        >>> pv.open_table("default.clips", options={"warehouse": "lake"}).name
+        'default.clips'
     """
     catalog, name = resolve(location, options)
     table = find_table(catalog, name)

@@ -86,10 +86,8 @@ class Scanner(Generic[T]):
         return Layout(sequences, cells, images, spills, ends, left_out, kept), values
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
-        locate, total = (
-            self._expansion.add if self._expansion else self._locate,
-            self._scan.most_rows,
-        )
+        locate = self._expansion.add if self._expansion else self._locate
+        total = self._scan.most_rows
         label = total >= _ROWS_WORTH_A_BAR and f"Opening {self._selection.query.name}"
         with counting(label, total, "rows") as count:
             for batch in self._scan.batches([*self._read, ROW_ID] if self._packs else self._read):

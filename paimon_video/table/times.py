@@ -78,10 +78,8 @@ class Times:
         while first < len(starts):
             stop = int(starts.searchsorted(starts[first] + _ROWS_AT_ONCE))
             seconds = self.at(np.arange(starts[first], starts[stop - 1] + lengths[stop - 1]))
-            begins, allowed = (
-                starts[first:stop] - starts[first],
-                tolerance + self._rounding(seconds),
-            )
+            begins = starts[first:stop] - starts[first]
+            allowed = tolerance + self._rounding(seconds)
             drift = seconds - np.arange(len(seconds)) / fps
             spread = np.fmax.reduceat(drift, begins) - np.fmin.reduceat(drift, begins)
             for place in np.flatnonzero(spread > allowed).tolist():

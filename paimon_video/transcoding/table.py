@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import logging
 import os
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from paimon_video.lerobot.features import BOOKKEEPING, schema_of
 from paimon_video.lerobot.hints import select_features
 from paimon_video.lerobot.meta import Meta
 from paimon_video.lerobot.row_index import index_for_pypaimon
+from paimon_video.lerobot.serving import changed_columns
 from paimon_video.loading.reader import RowReader
 from paimon_video.options import Decode
 from paimon_video.rates import USUAL_FPS
@@ -67,14 +69,39 @@ def transcode(
 ) -> Transcoded:
     """Write the rows of `source` to a new table, with a newly encoded video for each episode.
 
+    Other columns are copied, NULL frames stay NULL, and sound is left out with a warning. All rows
+    appear in one commit.
+
     Args:
-        size: as for `Decode`.
-        codec: "mpeg4" is the quickest to decode, for somewhat more bytes than "h264".
+        source: a location, a pypaimon table, or a `table.scan()` query.
+        location: the new table's, as for `open_table`.
+        size: as for `Decode`. By default unchanged.
+        codec: "mpeg4" is the quickest to decode, for somewhat more bytes than "h264". It and "av1"
+            need an even height and width.
         gop: frames from one keyframe to the next. Short is quick to read in uniform order.
-        crf: the encoder's quality; lower is better and larger.
+        crf: the encoder's quality. Lower is better and larger.
         decode: names further columns, of paths, whole videos or images, that become video columns.
-        source_options: the catalog's options for `source`, if they are not those in `options`.
+        expand: a column with a whole video, its path or an array of images in each row.
+        group_key: the column that names an episode.
+        order_key: the column that counts its frames.
+        allowed_paths: the folders and URIs, besides the table's own, that its rows may name.
+        options: the catalog's options.
+        source_options: those for `source`, if they are not the same.
         ray: spread the work over the Ray cluster.
+        progress: show a bar on standard error.
+
+    Returns:
+        A named pair: the new `table`, and `psnr`, which is each video column's PSNR in dB against
+        the resized source, in RGB.
+
+    Raises:
+        ValueError: the new table exists, the source has no video, or a frame does not decode.
+        OSError: a table cannot be read or written.
+
+    Example:
+        >>> small, psnr = pv.transcode(table, "lake/default.db/small", size=32, progress=False)
+        >>> pv.episodes(small)["video_width"].to_pylist()
+        [48, 48]
     """
     encoding, spread = Encoding(codec, gop, crf), Spread(ray, progress)
     is_location = isinstance(source, str | os.PathLike)
@@ -107,6 +134,8 @@ def transcode(
     meta = _meta(reader, encoding) if metadata.is_lerobot_table(query.table) else None
     schema = _schema(reader, meta)
     settings = companions.options_for(catalog, name, meta) if meta else {}
+    if meta and (changed := changed_columns(query, reader.index.snapshot.id)):
+        settings[metadata.EDITED_OPTION] = json.dumps(dict.fromkeys(sorted(changed), 0))
     if left is not None and not has_schema(left, schema, list(decodes)):
         raise taken
     rates = _rates(reader, meta)

@@ -21,7 +21,7 @@ from paimon_video.errors import (
 from paimon_video.rates import USUAL_FPS
 from paimon_video.table.location import Location, Options
 from paimon_video.table.selection import ORDER_KEY
-from paimon_video.wording import argument
+from paimon_video.wording import argument, counted
 from paimon_video.writing.files import VideoFile
 from paimon_video.writing.fitting import CheckedEpisode, Episodes
 from paimon_video.writing.folders import read_folder
@@ -46,14 +46,31 @@ def import_file_list(
     progress: bool = True,
     encoding: str | None = None,
 ) -> MultimodalTable:
-    """Add an episode, with a `label`, for each line of a list or each video of a folder.
+    """Add an episode, with a `label`, for each line of DALI's list or each video of a folder.
 
     Args:
         path: a text file of `path label [start [end]]`, or a folder. A folder's subfolders are
             labelled from 0 in sorted order.
+        location: the table's, as for `open_table`.
         bounds: the unit of `start` and `end`. The end is not included, and 0 or none means the
             video's end. Negative values count from there.
         skip_bad: leave bad lines and videos out, with a warning for each.
+        options: the catalog's options.
+        progress: show a bar on standard error.
+        encoding: the list's, such as "gbk". By default it is told from the bytes.
+
+    Returns:
+        The table, with the columns that `import_videos` gives and `label`.
+
+    Raises:
+        ValueError: lines or videos are bad. The text has a line for each.
+        OSError: a file is missing, or the table cannot be written.
+
+    Example:
+        >>> _ = Path("list.txt").write_text("a.mp4 3 0.5 1.5")
+        >>> labelled = pv.import_file_list("list.txt", "lake/default.db/labelled", progress=False)
+        >>> pv.episodes(labelled).select(["length", "label"]).to_pylist()
+        [{'length': 30, 'label': 3}]
     """
     checks.one_of(bounds, "bounds", ("seconds", "frames"))
     if not isinstance(path, str | os.PathLike):
@@ -84,7 +101,9 @@ def import_entries(
     if labels is not None and labels.is_split:
         if others := [entry.path for entry in entries if entry.path not in labels]:
             logger.warning(
-                "Left out %d videos that the labels lack, such as %s.", len(others), others[0]
+                "Left out %s that the labels lack, such as %s.",
+                counted(len(others), "video"),
+                others[0],
             )
         entries = [entry for entry in entries if entry.path in labels]
     found = check_videos((entry.path for entry in entries), progress)
@@ -168,8 +187,8 @@ def _frames(entry: Entry, file: VideoFile, unit: str) -> range:
         times = times - times[0]
         slack = times[-1] / max(len(file) - 1, 1)  # Durations in lists are often rounded up.
     length = len(file) if unit == "frames" else times[-1] + slack
-    start = entry.start + length * (entry.start < 0)
-    end = entry.end + length * (entry.end <= 0)
+    start = entry.start + length if entry.start < 0 else entry.start
+    end = entry.end + length if entry.end <= 0 else entry.end
     first, stop = np.searchsorted(times, [start - _ROUNDING, end - _ROUNDING]).tolist()
     stop = stop if entry.end else len(file)
     # The sound may go on after the last frame, and tools report the whole file's duration.

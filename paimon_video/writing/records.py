@@ -30,8 +30,25 @@ def import_records(
     row. An iterator is taken one record at a time.
 
     Args:
+        records: dicts, such as the examples of a TFRecord file.
+        location: the table's, as for `open_table`.
+        options: the catalog's options.
+        progress: show a bar on standard error.
         repeat: the lists and arrays that describe a whole record, and so are repeated too.
         ragged: array columns whose shape may differ from the table's. Others are refused.
+
+    Returns:
+        The table, with `episode_index`, `frame_index` and a column for each key.
+
+    Raises:
+        ValueError: a record's sequences differ in length, or a value does not fit its column.
+        OSError: the table cannot be written.
+
+    Example:
+        >>> record = {"name": "fall", "height": [2.0, 1.5, 0.0]}
+        >>> drops = pv.import_records([record], "lake/default.db/drops", progress=False)
+        >>> drops.scan().to_list()[1]
+        {'episode_index': 0, 'frame_index': 1, 'name': 'fall', 'height': 1.5}
     """
     if isinstance(records, Mapping) or not isinstance(records, Iterable):
         raise ArgumentTypeError(f"records must be an iterable of dicts, not {type(records)}.")

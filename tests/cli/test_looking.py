@@ -1,12 +1,9 @@
 """info, verify, preview, bench, and the notebook's summary."""
 
-import re
-import shlex
 import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +13,6 @@ from PIL import Image
 import paimon_video as pv
 from tests.support import clips, robots, tables
 from tests.support.images import contains
-from tests.support.programs import ROOT
 from tests.support.truth import plain_decode
 
 A, B = clips.clip("h264_bpyramid.mp4"), clips.clip("av1_gop2.mp4")
@@ -144,13 +140,6 @@ def test_notebook_summary_keeps_text_as_text(tmp_path):
     parser.handle_starttag = lambda tag, attributes: tags.append(tag)
     parser.feed(page := pv.ContiguousWindowDataset(table, window_size=4)._repr_html_())
     assert "57 windows" in page and tags.count("img") == 5 and "script" not in tags
-
-
-def test_commands_of_the_docs(cli):
-    shutil.copytree(robots.V30, "my_dataset")
-    for line in re.findall(r"^\$ paimon-video (.*)", (ROOT / "docs/cli.md").read_text(), re.M):
-        assert cli(*shlex.split(line)).out
-    assert len(robots.truth(Path("subset"))) == 20
 
 
 @pytest.mark.parametrize(

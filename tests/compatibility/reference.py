@@ -13,6 +13,9 @@ HEAD = """# API reference
 This page is generated from the docstrings, so `help(...)` shows the same. Names are in
 `paimon_video`, imported as `pv`. A program written against them keeps working in later releases.
 All else in the package is private. Warnings go to the logger `paimon_video`.
+
+In the examples, `table` is `lake/default.db/clips`. It holds a.mp4 and b.mp4, which each have 60
+frames of 96×64 at 30 fps. `my_dataset` is a LeRobot dataset of three episodes.
 """
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Raises|Example):\n", re.MULTILINE)
 
@@ -55,10 +58,18 @@ def _entry(name, value):
             yield f"**{title}** {body}" if title else body
 
 
+def _link(name):
+    return f"[`{name}`](#{name.lower().replace('.', '')})"
+
+
 def page():
     names = [name for name, _ in public() if "." not in name or name.startswith("integrations")]
-    links = ", ".join(f"[`{name}`](#{name.lower().replace('.', '')})" for name in names)
-    parts = [part for name, value in public() for part in _entry(name, value) if part]
+    links = ", ".join(map(_link, names))
+    parts, first_with = [], {}
+    for name, value in public():
+        first = first_with.setdefault(inspect.getdoc(value), name)
+        same = f"### `{name}`", f"As {_link(first)}."
+        parts += filter(None, _entry(name, value) if first == name else same)
     return "\n\n".join([HEAD.strip(), links, *parts]) + "\n"
 
 

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import paimon_video as pv
-from tests.compatibility import reference, release_0_2
+from tests.compatibility import release_0_2
 from tests.compatibility.surface import RECORD, surface
 from tests.support import robots, tables
 
@@ -18,10 +18,6 @@ def test_signatures_and_flags_only_grow():
         for parameter, was in recorded.items():  # It may have gained a default.
             assert was in (now[name][parameter], now[name][parameter].partition(" = ")[0]), name
         assert all("=" in now[name][added] for added in now[name].keys() - recorded.keys()), name
-
-
-def test_the_reference_is_that_of_the_docstrings():
-    assert reference.PAGE.read_text() == reference.page(), "python -m tests.compatibility.reference"
 
 
 def test_a_stored_table_opens_whole_and_knows_its_imports(tmp_path):

@@ -11,7 +11,7 @@ from paimon_video.integrations.ray import read_windows
 from paimon_video.writing import writer
 from tests.support import clips, robots, tables
 from tests.support.needs import need
-from tests.support.programs import example
+from tests.support.programs import example, prepared, run_docstring
 from tests.support.truth import assert_frames, plain_decode
 
 PATHS = [clips.clip(name) for name in ("h264_bpyramid.mp4", "av1_gop2.mp4", "h264_open_gop.mkv")]
@@ -120,3 +120,8 @@ def test_a_lerobot_import_gives_what_it_gives_locally(tmp_path):
     robots.assert_holds(there, robots.truth(robots.V21) + robots.truth(robots.V30))
     for part in ("info", "stats", "episodes", "tasks"):
         assert robots.companion(here, part) == robots.companion(there, part)
+
+
+def test_the_docstring(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_docstring(read_windows, prepared())

@@ -4,14 +4,15 @@ import importlib.util
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import paimon_video as pv
 from paimon_video.integrations.spark import frame_descriptors
-from tests.support import clips, images
+from tests.support import clips, images, s3
 from tests.support.needs import need
-from tests.support.programs import example
+from tests.support.programs import prepared, run_docstring, run_page
 from tests.support.truth import assert_frames, plain_decode
 
 A, B = clips.clip("h264_bpyramid.mp4"), clips.clip("av1_gop2.mp4")
@@ -211,11 +212,25 @@ def test_spark_labels_a_table_that_we_imported(spark, lake):
         assert_frames(batch["video"][0], (A, B)[episode], [frame, frame + 1])
 
 
-def test_the_example(spark, connector, lake, tmp_path):
+def test_the_guide(spark, connector, tmp_path, monkeypatch):
+    need(s3.is_installed(), "SeaweedFS's weed command")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / Path(connector).name).symlink_to(connector)
     for label, path in (("cats", A), ("dogs", clips.clip("rotation_90.mp4"))):
-        (tmp_path / label).mkdir()
-        shutil.copy(path, tmp_path / label / "a clip.mp4")
-    assert example("spark_to_training.py", connector, tmp_path, lake)["loss"] < 0.5
+        (tmp_path / "videos" / label).mkdir(parents=True)
+        shutil.copy(path, tmp_path / "videos" / label / "a clip.mp4")
+    (tmp_path / "server").mkdir()
+    with s3.server(tmp_path / "server") as port:
+        options = s3.options(port)
+        monkeypatch.setenv("S3_ENDPOINT", options["s3.endpoint"])
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", options["s3.access-key"])
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", options["s3.secret-key"])
+        names = run_page("docs/guides/spark-and-s3.md", {})
+        shutil.rmtree("warehouse")
+        shutil.rmtree("videos")
+        reader = pv.FrameReader(names["rows"], group_key="path")
+        assert_frames(reader.read(reader.episodes[0], [41, 2])["video"], A, [41, 2])
+    assert names["loss"] < 0.5
 
 
 def test_the_udf_refuses_a_cut_video(spark, tmp_path):
@@ -239,3 +254,8 @@ def test_spark_reads_the_columns_that_we_set(spark, lake):
         0.5,
         1,
     ]
+
+
+def test_the_docstring(spark, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_docstring(frame_descriptors, prepared() | {"spark": spark})

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tests.support import clips, ranks, tables
 from tests.support.needs import need
+from tests.support.programs import prepared, run_page
 
 
 def on_two_ranks(library, folder):
@@ -35,3 +36,11 @@ def test_lightning_resumes_from_any_checkpoint(tmp_path):
     for seen in both:
         for name, done in {"step=3": 3, "step=7": 7, "step=14": 14, "epoch=0": 7}.items():
             assert seen[name] == seen["whole"][done:], name
+
+
+def test_code_of_the_docs(tmp_path, monkeypatch):
+    need(all(map(importlib.util.find_spec, ("accelerate", "lightning"))), "the trainers extra")
+    monkeypatch.chdir(tmp_path)
+    names = run_page("docs/distributed.md", prepared())
+    names["accelerator"].load_state("checkpoint")  # It was saved at the epoch's last batch.
+    assert not list(names["loader"]) and names["trainer"].global_step == 16

@@ -1,8 +1,6 @@
 """Items equal those of LeRobot's own reader."""
 
 import pickle
-import re
-import shutil
 
 import numpy as np
 import pytest
@@ -15,6 +13,7 @@ import paimon_video as pv
 import paimon_video.integrations.lerobot
 from tests.support import clips, robots, s3, tables, toy
 from tests.support.needs import need
+from tests.support.programs import prepared, run_page
 from tests.support.robots import ALL_KINDS, TOP, V21, V30, WRIST
 from tests.support.truth import assert_frames, plain_decode
 
@@ -134,13 +133,9 @@ def test_we_read_and_extend_pypaimons(tmp_path):
     robots.assert_holds(table, robots.truth(V30) + robots.truth(V21))
 
 
-def test_code_of_the_docs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(V30, "my_dataset")
-    names, page = {}, (robots.DATA.parents[1] / "docs/lerobot.md").read_text()
-    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(code, names)
-    assert names["items"][26]["task"] == "pick"
+def test_code_of_the_docs(cli):
+    names = run_page("docs/lerobot.md", prepared(), cli)
+    assert names["items"][19]["task"] == "pick" and len(names["items"]) == 20
     assert len(LeRobotDataset("made/up", "curated")) == 20
 
 
@@ -190,6 +185,7 @@ def test_edits_reach_the_items(tmp_path, caplog):
     pv.pin(table, "before")
     zero = [0.0] * len(rows[0]["action"])
     pv.set_columns(table, {"episode_index": [1], "task": ["stack"], "action": [zero], "some": [1]})
+    pv.set_columns(table, {"episode_index": [0], "emb": [[0.5, 0.5]]})
     pv.set_columns(table, {"episode_index": [0, 1, 2], "score": [0.5, 1.5, 2.5]})
     dataset = plugged(table, delta_timestamps={"score": [0, 1 / 30]})
     items = dataset.__getitems__(range(len(rows)))
@@ -201,7 +197,9 @@ def test_edits_reach_the_items(tmp_path, caplog):
     assert items[11]["score"].tolist() == [1.5, 1.5] and dataset.meta.stats["score"]["max"] == 2.5
     actions = [zero if row["episode_index"] == 1 else row["action"] for row in rows]
     assert dataset.meta.stats["action"]["mean"] == pytest.approx(np.mean(actions, 0))
-    assert "some" not in items[0] and "['some']" in caplog.text
+    copy = pv.transcode(table, tmp_path / "default.db/copy", size=32).table
+    assert plugged(copy).meta.stats["action"]["mean"] == pytest.approx(np.mean(actions, 0))
+    assert "some" not in items[0] and "['some', 'emb']" in caplog.text
     assert plugged(table, storage_options={"where": "some = 1"})[0]["some"] == 1
     assert_same(plugged(table, revision="before"), LeRobotDataset("made/up", V30))
 

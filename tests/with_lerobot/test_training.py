@@ -1,4 +1,5 @@
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from safetensors.numpy import load_file
 
 import paimon_video as pv
 from tests.support import robots
+from tests.support.programs import blocks, prepared, run_page
 
 TINY_ACT = """
 --dataset.repo_id=made/up --policy.type=act --policy.device=cpu --policy.push_to_hub=false
@@ -42,22 +44,14 @@ def test_stock_lerobot_train_gives_the_same_losses(tmp_path):
     assert ours == losses(tmp_path / "theirs", f"--dataset.root={robots.V30}")
 
 
-def test_a_checkpoint_has_the_statistics_of_the_curated_episodes(tmp_path):
-    table, rows = robots.imported(tmp_path, robots.V30), robots.truth(robots.V30)
-    outlier = [100.0] * len(rows[0]["action"])
-    pv.set_columns(table, {"episode_index": [1], "action": [outlier]})
-    pv.set_columns(table, {"episode_index": [0, 1, 2], "score": [0.9, 0.1, 0.8]})
-    pv.pin(table, "run")
-    found = losses(
-        tmp_path / "run",
-        "--dataset.discover_packages_path=paimon_video.integrations.lerobot",
-        f"--dataset.root=file://{tmp_path}/default.db/robot",
-        "--dataset.revision=run",
-        '--dataset.storage_options={"where": "score > 0.5"}',
-        "--save_checkpoint=true",
-        "--num_workers=0",
-    )
+def test_the_curation_guide_ends_in_a_checkpoint_with_the_right_statistics(cli, tmp_path):
+    page = "docs/guides/curation.md"
+    prepared()
+    run_page(page, {}, cli)
+    ((_, command),) = blocks(page, "sh")
+    _, *arguments = shlex.split(command.replace("\\\n", "").replace("$PWD", str(tmp_path)))
+    found = losses(tmp_path / "run", *arguments, "--save_checkpoint=true", "--num_workers=0")
     path = next((tmp_path / "run").rglob("policy_preprocessor*normalizer*.safetensors"))
-    kept = [row["action"] for row in rows if row["episode_index"] != 1]
+    kept = [row["action"] for row in robots.truth(robots.V30) if row["episode_index"] == 0]
     assert len(found) == 4
     assert load_file(path)["action.std"] == pytest.approx(np.std(kept, 0), rel=1e-5)

@@ -143,10 +143,8 @@ class DiskCache:
         if not self._write(lambda: file.put(frame, record, frame_count, limit), size, limit):
             with self._lock:
                 if (now := time.monotonic()) >= self._full_until:
-                    self._full_until, self._idle_since_ns = (
-                        now + self._retry_seconds,
-                        time.time_ns(),
-                    )
+                    self._full_until = now + self._retry_seconds
+                    self._idle_since_ns = time.time_ns()
                     self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
 
     def _write(self, attempt: Callable[[], bool], size: int, limit: int) -> bool:

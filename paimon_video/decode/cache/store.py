@@ -30,6 +30,16 @@ class FrameCache:
     Args:
         directory: where to keep them. Only its subfolder `paimon-video-v1` is touched.
         max_bytes: the most that all its files may take.
+
+    Raises:
+        OSError: the folder cannot be used, or is another user's.
+
+    Example:
+        >>> cache = pv.FrameCache("frame-cache", max_bytes=2**30)
+        >>> loader = pv.WindowLoader(pv.ContiguousWindowDataset(table, cache=cache), 8, shuffle=True)
+        >>> first, _, second = list(loader), loader.stats(reset=True), list(loader)
+        >>> loader.stats()["frames_decoded"]
+        0
     """
 
     def __init__(self, directory: str | os.PathLike[str], max_bytes: float) -> None:

@@ -16,7 +16,7 @@ from paimon_video.errors import ArgumentError, DataError, NotFoundError
 from paimon_video.lerobot import tasks
 from paimon_video.lerobot.companions import read_meta
 from paimon_video.lerobot.meta import Meta
-from paimon_video.lerobot.metadata import Companions, edited_features
+from paimon_video.lerobot.metadata import Companions
 from paimon_video.lerobot.serving import served_meta
 from paimon_video.storage.errors import storage_errors
 from paimon_video.storage.scratch import scratch_folder
@@ -93,8 +93,6 @@ def localize_root(
         "where": (storage_options or {}).get(_WHERE),
         "files": snapshot.delta_manifest_list,  # A rollback lets a snapshot's id be used again.
     }
-    edits = edited_features(table.raw_table)
-    edited = [name for name, before in edits.items() if snapshot.id > before]
     home = Path(constants.HF_LEROBOT_HOME) / "paimon-video-v2"
     with storage_errors(f"Cannot write to {home}"):
         home.mkdir(parents=True, exist_ok=True)
@@ -102,7 +100,7 @@ def localize_root(
             # Named by all that it follows from, so it never changes, whoever writes it.
             folder = home / _digest(_write(scratch / "stored", stored, pin))
             if not (folder / _PIN).exists():
-                served = served_meta(_query(table, pin), stored, edited)
+                served = served_meta(_query(table, pin), stored, snapshot.id)
                 _publish(_write(scratch / "served", served, pin), folder)
     return folder
 

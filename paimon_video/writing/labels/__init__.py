@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from paimon_video.errors import DataError
 from paimon_video.table.selection import ORDER_KEY
+from paimon_video.wording import counted
 from paimon_video.writing.labels import formats
 from paimon_video.writing.labels.names import Names, cut_from, no_match
 from paimon_video.writing.labels.segments import LabelledSegments, time_columns
@@ -36,8 +37,8 @@ def read_labels(
     matched, labels.is_split = _read(path, names, decimal, encoding, as_text)
     if matched.unmatched:
         logger.warning(
-            "%d rows of %s name no video, such as %r.",
-            *(len(matched.unmatched), path, matched.unmatched[0]),
+            "No video matches %s of %s, such as %r.",
+            *(counted(len(matched.unmatched), "row"), path, matched.unmatched[0]),
         )
     table = pa.table(matched.values)
     is_by_frame = ORDER_KEY in table.column_names
