@@ -2,7 +2,7 @@
 
 import itertools
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import paimon_video as pv
 from benchmarks import footage, measure
 
 VIDEOS, DISTINCT, ROUNDS = 640, 8, 3
+READ_AHEAD = 4  # Batches that our loader may have begun when a round ends.
 FRAMES, FPS, SIDE, SCALE = 16, 7.5, 224, (0.3, 1)
 STEP, WIDTH = 4, 398  # Of the videos' frames, and of one that is 224 high.
 CROP = v2.RandomResizedCrop(SIDE, SCALE)
@@ -109,19 +110,19 @@ def peer(
 
 
 def ours(table: Any, batch: int, count: int, **arguments: Any) -> measure.Run:
-    """Each round is a new loader over other videos, so it includes starting the helpers."""
+    """One loader serves all rounds, as a peer's workers do. Each round resumes its epoch."""
     dataset = pv.ClipDataset(table, columns="video", **arguments)
     views = len(dataset) // VIDEOS
+    loader = pv.WindowLoader(dataset, batch * views, shuffle=views == 1)
 
-    def loaders() -> Iterator[pv.WindowLoader]:
-        for first in range(0, (ROUNDS + 1) * count, count):
-            videos = np.arange(len(dataset)) // views
-            weights = (videos >= first) & (videos < first + count)
-            choices = {"weights": weights, "samples": count * views, "shuffle": views == 1}
-            yield pv.WindowLoader(dataset, batch * views, processes=True, **choices)
+    def run() -> int:
+        measure.consume(itertools.islice(loader, count // batch), count)
+        state = loader.state_dict()
+        state["stages"][-1]["batches"] += READ_AHEAD  # So that no round gains from the one before.
+        loader.load_state_dict(state)
+        return count
 
-    each = loaders()
-    return lambda: measure.consume(next(each), count)
+    return run
 
 
 def compare(what: str, runs: dict[str, measure.Run], target: float) -> dict[str, float]:

@@ -21,9 +21,11 @@ def windows(table: object) -> None:
     dataset = pv.ContiguousWindowDataset(table, frame_offsets=offsets, boundary="pad")
     axes = Figure((8, 1.9), dpi=110, layout="constrained").subplots()
     for line, (name, own) in enumerate(offsets.items()):
-        axes.scatter(rows, [line] * len(rows), 520, GREY, "s")
+        axes.scatter(rows, [line] * len(rows), 520, GREY, marker="s")
         for offset, is_pad in zip(own, dataset[anchor][f"{name}_is_pad"], strict=True):
-            axes.scatter(anchor + offset, line, 520, "white" if is_pad else BLUE, "s", ec=BLUE)
+            axes.scatter(
+                anchor + offset, line, 520, "white" if is_pad else BLUE, marker="s", ec=BLUE
+            )
             text, colour = ("pad", BLUE) if is_pad else (offset, "white")
             axes.text(anchor + offset, line, text, color=colour, ha="center", va="center")
     axes.annotate(

@@ -40,7 +40,7 @@ class SampleDataset(Dataset[Any]):
         self._next_index = self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose what is drawn at random for plain indices. A loader or a sampler has its own epoch.
+        """Choose what is drawn at random for plain indices. A loader has its own epoch.
 
         Args:
             epoch: from 0 on.

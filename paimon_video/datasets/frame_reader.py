@@ -253,8 +253,8 @@ class FrameReader:
         own = np.maximum(bounds[:, 0].searchsorted(times + SLACK, "right") - 1, 0)
         if len(outside := times[(times < -SLACK) | (times >= bounds[own, 1])]):
             raise OutOfRangeError(
-                f"{index.group_key} {episode!r} of {index.name} has no frame at {outside[0]:g} s. It "
-                f"lasts {bounds[-1, 1]:g} s{', with gaps' if len(firsts) > 1 else ''}."
+                f"{index.group_key} {episode!r} of {index.name} has no frame at {outside[0]:g} s. "
+                f"It lasts {bounds[-1, 1]:g} s{', with gaps' if len(firsts) > 1 else ''}."
             )
         if not len(times):
             return []

@@ -1,4 +1,4 @@
-"""What a source asks for. This is the one module that touches pypaimon's private attributes."""
+"""What a source asks for. Only this module touches the private parts of pypaimon's queries."""
 
 import copy
 import functools

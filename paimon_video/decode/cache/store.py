@@ -36,7 +36,7 @@ class FrameCache:
 
     Example:
         >>> cache = pv.FrameCache("frame-cache", max_bytes=2**30)
-        >>> loader = pv.WindowLoader(pv.ContiguousWindowDataset(table, cache=cache), 8, shuffle=True)
+        >>> loader = pv.WindowLoader(pv.ContiguousWindowDataset(table, cache=cache), 8)
         >>> first, _, second = list(loader), loader.stats(reset=True), list(loader)
         >>> loader.stats()["frames_decoded"]
         0
