@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -14,7 +13,7 @@ import pyarrow.parquet as pq
 from paimon_video.errors import ArgumentError, DataError
 from paimon_video.storage.errors import storage_errors
 from paimon_video.storage.scratch import scratch_folder
-from paimon_video.writing.labels import formats, numbers, sheets
+from paimon_video.writing.labels import formats, sheets
 from paimon_video.writing.text import read_text
 
 # A spreadsheet would run such a cell as a formula. A ' before it makes it text.
@@ -66,15 +65,15 @@ def read_rows(
     decimal: str | None,
     encoding: str | None,
     as_text: Collection[str],
-    text_columns: Collection[str],
+    schema: pa.Schema,
 ) -> pa.Table:
-    """Read a file that has the column `key`. The table's `text_columns` stay text."""
+    """Read a file that has the column `key`. What is text in the table's `schema` stays text."""
     if formats.is_parquet(path):
         return formats.parquet_rows(path)
     text = read_text(path, encoding)
     if formats.is_json(text):
         return formats.json_rows(text, path)
-    sheet = _sheet(text, path, key)
+    sheet = _sheet(text, path, key, schema.names)
     (_, header), *body = sheet.rows
     for line, cells in body:
         if not cells[sheet.key]:
@@ -85,47 +84,23 @@ def read_rows(
             if "\n" in cell
         ):
             raise DataError(f"{path}, line {line}: a quote before this line is not closed.")
-    as_text = [*as_text, *(name for name in header if name in text_columns)]
-    columns = sheets.typed_columns(sheet, str(path), decimal, as_text)
-    return pa.table({key: numbers.as_text([cells[sheet.key] for _, cells in body]), **columns})
+    texts = {"task", *(field.name for field in schema if pa.types.is_string(field.type))}
+    as_text = [*as_text, *texts.intersection(header)]
+    return pa.table(sheets.typed_columns(sheet._replace(key=-1), str(path), decimal, as_text))
 
 
-def _sheet(text: str, path: Path, key: str) -> sheets.Sheet:
+def _sheet(text: str, path: Path, key: str, columns: list[str]) -> sheets.Sheet:
     """The column names are the first row that has `key` as a cell, with some delimiter."""
+    spelled = {name.lower(): name for name in ("task", *columns, key)}
     for delimiter in sheets.DELIMITERS:
         rows = sheets.rows_of(text, delimiter)
-        first = next((n for n, (_, cells) in enumerate(rows) if key in cells), None)
+        first = next(
+            (n for n, (_, cells) in enumerate(rows) if key.lower() in map(str.lower, cells)), None
+        )
         if first is not None:
-            header, *body = sheets.padded(rows[first:])
-            kept = [header, *(row for row in body if row[1] != header[1])]
+            (line, header), *body = sheets.padded(rows[first:])
+            names = [spelled.get(name.lower(), name) for name in header]
+            kept = [(line, names), *(row for row in body if row[1] != header)]
             kept = [(line, list(map(_unescaped, cells))) for line, cells in kept]
-            return sheets.Sheet(kept, delimiter, header[1].index(key))
+            return sheets.Sheet(kept, delimiter, names.index(key))
     raise DataError(f"{path} needs a row of column names, with {key} and what is to be set.")
-
-
-def without_unchanged(rows: pa.Table, episodes: pa.Table, key: str) -> pa.Table:
-    """Take out what only repeats `episodes`, so that its file can be edited and handed back.
-
-    An episode's `task` there is its first row's, which must not replace those of its other rows.
-    """
-    by_key = {str(row[key]): row for row in episodes.to_pylist()}
-    known = [by_key.get(str(own)) for own in rows[key].to_pylist()]
-    for name in [name for name in rows.column_names if name in episodes.column_names]:
-        values = rows[name].to_pylist()
-        is_same = [old and _is_same(new, old[name]) for new, old in zip(values, known, strict=True)]
-        if name != key and True in is_same and False not in is_same:
-            rows = rows.drop_columns(name)
-        elif name == "task" and pa.types.is_string(rows[name].type):
-            texts = [None if same else text for text, same in zip(values, is_same, strict=True)]
-            rows = rows.set_column(
-                rows.column_names.index(name), name, pa.array(texts, pa.string())
-            )
-    return rows
-
-
-def _is_same(new: Any, old: Any) -> bool:
-    if isinstance(old, float) and isinstance(new, int | float | None):  # A spreadsheet rounds.
-        new = math.nan if new is None else new
-        return math.isclose(new, old, rel_tol=1e-8) or (math.isnan(new) and math.isnan(old))
-    new, old = ("" if value is None else str(as_cell(value)).strip() for value in (new, old))
-    return bool(new == old)

@@ -97,8 +97,8 @@ def labelled(report: Report) -> Iterator[str]:
         f"Set {', '.join(report['columns'])} from {counted(report['rows'], 'row')}, by "
         f"{report['by']}. {report['table']} is at snapshot {report['snapshot']}."
     )
-    if report["unchanged"]:
-        yield f"unchanged: {', '.join(report['unchanged'])}"
+    if report["passed_over"]:
+        yield f"unchanged or derived: {', '.join(report['passed_over'])}"
 
 
 def verify(report: Report) -> Iterator[str]:

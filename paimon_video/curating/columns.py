@@ -41,6 +41,7 @@ def set_columns(
     group_key: str = GROUP_KEY,
     order_key: str = ORDER_KEY,
     options: Options = None,
+    keep_if_null: bool = False,
 ) -> MultimodalTable:
     """Add columns to a table, or change their values, in one snapshot. No video is rewritten.
 
@@ -56,6 +57,7 @@ def set_columns(
         group_key: the column that names an episode.
         order_key: the column that counts its frames.
         options: the catalog's options, if `table` is a location.
+        keep_if_null: a NULL among the values leaves what the row has, rather than clearing it.
 
     Returns:
         The table, with its new columns.
@@ -85,11 +87,11 @@ def set_columns(
             f"The values need the column {group_key!r}, and have {rows.column_names}."
         )
     checks.known_columns(keys, query.columns, "The values", f"the table {query.name}")
-    new = _fitted(query, rows.drop_columns(keys))
+    new = _fitted(query, rows.drop_columns(keys), keep_if_null)
     with storage_errors(f"Cannot change {query.name}"):
         snapshot = latest_snapshot(table)
-    texts = [name for name in new.column_names if name == tasks.TEXT]
-    changes = Changes(*match_rows(query.at(snapshot), rows.select(keys)), new, texts)
+    kept = [name for name in new.column_names if keep_if_null or name == tasks.TEXT]
+    changes = Changes(*match_rows(query.at(snapshot), rows.select(keys)), new, kept)
     with _adding_columns(table, new.schema) as changed:
         _commit(changed, Query.of(changed).at(snapshot), changes, _task_filler(query, new))
     if isinstance(given, MultimodalTable):  # Or it would go on reading with its old schema.
@@ -120,7 +122,7 @@ def _check_table(query: Query) -> None:
         )
 
 
-def _fitted(query: Query, rows: pa.Table) -> pa.Table:
+def _fitted(query: Query, rows: pa.Table, keep_if_null: bool) -> pa.Table:
     """Return the values in the types that the table has, or will have."""
     if not rows.num_columns or not rows.num_rows:
         raise ArgumentError("The values need at least one row, and a column besides the keys.")
@@ -141,9 +143,14 @@ def _fitted(query: Query, rows: pa.Table) -> pa.Table:
         if name in fixed or pa.types.is_large_binary(field.type):
             hint = " Set the column 'task' to the text instead." if name == tasks.NUMBER else ""
             raise ArgumentError(f"The column {name!r} of {query.name} cannot be set.{hint}")
-        if values.null_count and not field.nullable:
+        if values.null_count and not field.nullable and not keep_if_null:
             raise DataError(f"The column {name!r} of {query.name} takes no NULL.")
-        columns[name] = cast_column(values, field, "the values")
+        try:
+            columns[name] = cast_column(values, field, "the values")
+        except DataError as error:
+            raise DataError(
+                f"{error}. A column keeps its type, so give these a new name."
+            ) from error
     return pa.table(columns)
 
 

@@ -113,7 +113,10 @@ def episodes(
         if is_plain and name not in (group_key, "task") and _is_constant(index, name):
             found[f"{name}_column" if name in found else name] = index.take(name, positions)
     if is_lerobot_table(query.table) and group_key == GROUP_KEY:
-        listed = Companions(query.table, index.snapshot).episodes
+        companions = Companions(query.table, index.snapshot)
+        listed, is_single = companions.episodes, pc.equal(found["length"], 1)  # Then no step shows.
+        found["fps"] = pc.if_else(is_single, float(companions.info["fps"]), found["fps"])
+        found["seconds"] = pc.if_else(is_single, 1 / companions.info["fps"], found["seconds"])
         places = pc.index_in(found[GROUP_KEY], listed[GROUP_KEY])
         found |= {n: listed[n].take(places) for n in note_columns(listed) if n not in found}
     return pa.table(found)

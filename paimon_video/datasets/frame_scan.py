@@ -13,6 +13,7 @@ from paimon_video import checks
 from paimon_video.datasets.base import SampleDataset
 from paimon_video.datasets.loader import WindowLoader
 from paimon_video.errors import ArgumentError, DataError
+from paimon_video.lerobot import tasks
 from paimon_video.lerobot.hints import select_features
 from paimon_video.loading import budget
 from paimon_video.loading.read import read_rows, single_rows, without_time
@@ -48,7 +49,8 @@ def scan_frames(
 
     Args:
         source: a location, a pypaimon table, or a `table.scan()` query.
-        columns: by default those that the query selects, with the keys.
+        columns: by default those that the query selects, with the keys. `task` gives the
+            task's text.
         decode: a `Decode` for all video and image columns, or one for each. Give it a `size` if
             the videos differ in theirs.
         batch_size: rows in a batch. By default, about 32 MB of pixels.
@@ -75,7 +77,7 @@ def scan_frames(
         >>> batch["video"].to_numpy_ndarray().shape
         (8, 3, 64, 96)
     """
-    query, keys = Query.of(source, options), (group_key, order_key)
+    query, keys = Query.of(source, options).with_new_column(tasks.TEXT), (group_key, order_key)
     names = (
         checks.names(columns, "columns")
         if columns is not None
@@ -84,12 +86,15 @@ def scan_frames(
     if columns is None and query.projection is None:
         names = [*(key for key in keys if key not in names), *names]
     # The keys go with every row, also where `expand` makes them up.
-    others = [name for name in names if name not in keys] or [group_key]
+    has_task = tasks.TEXT in names and bool(tasks.task_sources(query))
+    made = (*keys, tasks.TEXT) if has_task else keys
+    others = [name for name in names if name not in made] or [group_key]
     decode = Decode() if decode is None else decode
     selection = select_features(query, others, *keys, decode, expand, allowed_paths, keys=True)
     if any(each.on_gpu for each in selection.decodes.values()):
         raise ArgumentError("Arrow holds frames in main memory, so decode them on the CPU.")
-    reader = RowReader(selection, "anything", on_error)
+    reader = RowReader(tasks.with_tasks(selection) if has_task else selection, "anything", on_error)
+    texts = tasks.task_texts(reader.index) if has_task else None
     blobs = [n for n in others if is_blob_file_type(query.table.field_dict[n].type)]
     fetched = list(dict.fromkeys([*reader.decodes, *blobs])) or others[:1]
     first = read_rows(reader, fetched, np.zeros(1, np.int64))
@@ -110,7 +115,13 @@ def scan_frames(
 
     def to_arrow(read: dict[str, Any], start: int) -> pa.RecordBatch:
         positions = np.arange(start, start + len(read[fetched[0]]))
-        return pa.record_batch([_column(reader, n, read, positions, blobs) for n in names], names)
+        columns = [
+            pa.array(texts.find(reader.index, positions), pa.string())
+            if texts and name == tasks.TEXT
+            else _column(reader, name, read, positions, blobs)
+            for name in names
+        ]
+        return pa.record_batch(columns, names)
 
     schema = to_arrow(first, 0).schema
 

@@ -16,7 +16,7 @@ from paimon_video.lerobot.dataset_videos import CameraExport
 from paimon_video.lerobot.episode_table import SOURCE_EPISODE, note_columns
 from paimon_video.lerobot.extension import renamed
 from paimon_video.lerobot.findings import named_episodes
-from paimon_video.lerobot.inferred import FRAMES_SAMPLED, camera_figures
+from paimon_video.lerobot.inferred import FRAMES_SAMPLED, camera_figures, values_of
 from paimon_video.lerobot.meta import Meta, as_lists, task_columns, with_totals
 from paimon_video.loading.figures import Numbers, Stats, describe
 from paimon_video.loading.read import read_rows
@@ -54,6 +54,7 @@ class DatasetWriter:
         self._features, self._fps, self._base = info["features"], info["fps"], base
         self._task = task if task is not None else tasks.task_texts(self._index)
         self._tasks = self._listed_tasks(is_everything)
+        self._mirrors = self._columns_that_follow_the_task()
         self._subtasks = self._listed_subtasks(is_everything)
         self._notes = self._episode_notes()
         self._numbers: defaultdict[str, Numbers] = defaultdict(Numbers)
@@ -80,6 +81,23 @@ class DatasetWriter:
             used = {text for rows in self._episodes() for text in self._texts(rows)}
             texts = [text for text in texts if text in used]
         return {text: number for number, text in enumerate(dict.fromkeys(texts))}
+
+    def _columns_that_follow_the_task(self) -> list[str]:
+        """GR00T reads a row's task from an annotation column that repeats `task_index`."""
+        index, annotations = self._index, task_columns(self._info)
+        if not self._base or not annotations or tasks.TEXT not in index.selection.query.columns:
+            return []
+
+        def repeats(name: str) -> bool:
+            pairs = zip(values_of(index, name), values_of(index, tasks.NUMBER), strict=True)
+            return all(own.to_pylist() == numbers.to_pylist() for own, numbers in pairs)
+
+        mirrors = list(filter(repeats, annotations))
+        if others := [name for name in annotations if name not in mirrors]:
+            logger.warning(
+                "%s are no copies of task_index, so changed tasks leave them as is.", others
+            )
+        return mirrors
 
     def _listed_subtasks(self, is_everything: bool) -> dict[int, int]:
         """Return the new number of each subtask."""
@@ -133,6 +151,7 @@ class DatasetWriter:
             "index": positions,
             "task_index": np.array([self._tasks.setdefault(t, len(self._tasks)) for t in texts]),
         }
+        numbers |= dict.fromkeys(self._mirrors, numbers["task_index"])
         if self._subtasks:
             olds = self._index.take(_SUBTASK, positions).to_numpy()
             numbers[_SUBTASK] = renamed(olds, self._subtasks)
@@ -149,8 +168,20 @@ class DatasetWriter:
             return pa.array([{"bytes": image, "path": None} for image in images], _IMAGE)
         values = self._index.take(name, positions)
         if dtype == "language":
-            return values.cast(feature.language_type(name, pa.json_()))
+            return self._from_first_row(values, positions).cast(
+                feature.language_type(name, pa.json_())
+            )
         return values
+
+    def _from_first_row(self, language: pa.Array, positions: Int64s) -> pa.Array:
+        """What is said stays at its frame when an episode's start is trimmed off."""
+        start = self._index.take("timestamp", positions[:1])[0].as_py()
+        if not start or "timestamp" not in [field.name for field in language.type.value_type]:
+            return language
+        rows = language.to_pylist()
+        for said in (said for row in rows for said in row or () if said["timestamp"] is not None):
+            said["timestamp"] -= start  # It may turn negative, which keeps the order.
+        return pa.array(rows, language.type)
 
     def _camera_stats(self, name: str, positions: Int64s) -> Stats:
         share = FRAMES_SAMPLED * len(positions) // self._index.sequences.row_count

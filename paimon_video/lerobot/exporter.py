@@ -15,6 +15,7 @@ from paimon_video.lerobot import features as feature
 from paimon_video.lerobot.dataset_files import V21Files, V30Files
 from paimon_video.lerobot.dataset_writer import DatasetWriter
 from paimon_video.lerobot.inferred import (
+    has_nan,
     has_null,
     infer_feature,
     infer_fps,
@@ -155,11 +156,7 @@ def _features(reader: RowReader, base: Meta | None, fps: float) -> dict[str, Any
     for name in index.selection.columns:
         if name == tasks.TEXT or (name in feature.BOOKKEEPING and name not in known):
             continue
-        may_be_null = name in reader.decodes or (
-            name in known and name not in feature.numeric(known)
-        )
-        is_own_text = base is None and index.schema.field(name).type == "string"
-        if not may_be_null and not is_own_text and has_null(index, name):
+        if _is_incomplete(reader, name, known):
             incomplete.append(name)
         else:
             features[name] = known.get(name) or infer_feature(reader, name, fps)
@@ -170,11 +167,22 @@ def _features(reader: RowReader, base: Meta | None, fps: float) -> dict[str, Any
         )
     if incomplete:
         logger.warning(
-            "The columns %s are left out, since LeRobot cannot read their NULLs. To keep them, "
+            "The columns %s are left out, since they hold NULL or NaN. To keep them, "
             "fill them in or select other episodes.",
             incomplete,
         )
     return features | {n: own for n, own in feature.bookkeeping().items() if n not in features}
+
+
+def _is_incomplete(reader: RowReader, column: str, known: feature.Features) -> bool:
+    index = reader.index
+    if column in reader.decodes:
+        return False
+    if column in known:  # Texts and language may be NULL, as they were in the dataset.
+        return column in feature.numeric(known) and has_null(index, column)
+    if known:
+        return has_null(index, column) or has_nan(index, column)
+    return index.schema.field(column).type != "string" and has_null(index, column)
 
 
 def _check_episodes(index: FrameIndex, base: Meta | None, trim: bool) -> bool:

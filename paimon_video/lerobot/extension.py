@@ -87,7 +87,7 @@ class Extension:
             new = {old: numbers[text] for old, text in texts.items()}
             for name in (f"{kind}_index", *(task_columns if kind == "task" else ())):
                 self.numbering.labels[name] = new
-        features = dataset.meta.info["features"]
+        features = (base or dataset.meta).info["features"]
         self._exact = [
             name
             for name in feature.numeric(features)

@@ -32,6 +32,7 @@ from paimon_video.table.snapshot import PinnedScan, snapshot_of
 from paimon_video.table.values import to_numpy
 from paimon_video.writing.commit import Properties, commit_staged, latest_snapshot, lost_race
 from paimon_video.writing.destination import create_table
+from paimon_video.writing.fitting import cast_column
 from paimon_video.writing.spread import Spread, video_shares
 from paimon_video.writing.staging import Part, stage
 from paimon_video.writing.writer import next_episode, next_episode_note
@@ -83,8 +84,7 @@ def import_lerobot(
         OSError: a file is missing, or the table cannot be written.
 
     Example:
-        >>> robot = pv.import_lerobot("my_dataset", "lake/default.db/one_camera", progress=False,
-        ...                           leave_out="observation.images.wrist")
+        >>> robot = pv.import_lerobot("my_dataset", "lake/default.db/robot", progress=False)
         >>> pv.episodes(robot)["length"].to_pylist()
         [11, 7, 9]
     """
@@ -139,7 +139,9 @@ def _check_fit(table: MultimodalTable, dataset: Dataset) -> None:
         found = [] if is_same else ["an unfinished import left it empty with other columns"]
     else:
         own = metadata.Companions(query.table).info
-        found = feature.differences(own["features"], info["features"])
+        added = {*query.columns} - {*own["features"]}  # Since the table's first import.
+        brought = {name: each for name, each in info["features"].items() if name not in added}
+        found = feature.differences(own["features"], brought)
         if gone := [name for name in own["features"] if name not in query.columns]:
             found.append(f"its columns {gone} were renamed or dropped")
         names = metadata.own_names(query.table).values()
@@ -251,7 +253,9 @@ class _Writer(NamedTuple):
         if rows.schema != plain:
             given, count = rows.column_names, len(rows)
             arrays = [
-                rows[f.name].cast(f.type) if f.name in given else pa.nulls(count, f.type)
+                cast_column(rows[f.name], f, "the new rows")
+                if f.name in given
+                else pa.nulls(count, f.type)
                 for f in plain
             ]
             rows = pa.Table.from_arrays(arrays, schema=plain)

@@ -24,7 +24,7 @@ from paimon_video.table.index import FrameIndex
 from paimon_video.table.query import Query
 from paimon_video.table.selection import GROUP_KEY, ORDER_KEY
 from paimon_video.table.times import clock_of, episode_rates
-from paimon_video.table.values import is_numeric
+from paimon_video.table.values import is_numeric, to_numpy
 from paimon_video.wording import argument, counted
 
 FRAMES_SAMPLED = 500  # For a camera's statistics.
@@ -62,6 +62,13 @@ def values_of(index: FrameIndex, column: str) -> Iterator[pa.Array]:
 
 def has_null(index: FrameIndex, column: str) -> bool:
     return any(values.null_count for values in values_of(index, column))
+
+
+def has_nan(index: FrameIndex, column: str) -> bool:
+    if not is_numeric(index.schema.field(column).type):
+        return False
+    parts = (to_numpy(values, writable=False) for values in values_of(index, column))
+    return any(part is not None and np.isnan(part).any() for part in parts)
 
 
 def camera_figures(index: FrameIndex, camera: str, pixels: PixelCounts) -> Stats:

@@ -1,6 +1,7 @@
 """Describe raw episodes as a LeRobot dataset, so that the one importer takes them."""
 
 import io
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -33,6 +34,8 @@ from paimon_video.writing.spread import Spread
 
 _RATE_TOLERANCE = 0.025
 
+logger = logging.getLogger("paimon_video")
+
 
 class Recording(NamedTuple):
     episodes: Sequence[CheckedEpisode]
@@ -59,6 +62,8 @@ def add_recording(
     features = _features(first, fps, known.get("features", {}))
     info = {"robot_type": recording.robot_type, "fps": whole_if_close(fps), **V3_LAYOUT}
     info["features"] = feature.with_names(features, recording.names)
+    if known:
+        _warn_if_unused(recording, known)
     tasks: dict[str, int] = {}
     episodes, listed = [], []
     for number, (task, own_id) in enumerate(recording.notes):
@@ -80,6 +85,12 @@ def add_recording(
     dataset = Dataset(scratch, meta, episodes, has_own_stats=False, is_v2=True, is_recorded=True)
     checking = Checking(False, False, False, replace(spread, on_ray=False))
     return add_dataset(catalog, name, dataset, Findings(), checking, first_number)
+
+
+def _warn_if_unused(recording: Recording, known: Mapping[str, Any]) -> None:
+    unnamed = [name for name in recording.names if not known["features"].get(name, {}).get("names")]
+    if unnamed or recording.robot_type not in (None, known.get("robot_type")):
+        logger.warning("The table keeps its own names and robot_type. An export can take others.")
 
 
 def _rate_of(episode: CheckedEpisode) -> float | None:

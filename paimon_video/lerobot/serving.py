@@ -6,6 +6,7 @@ so that a table which nobody has edited trains exactly as its source files do.
 
 import logging
 
+import numpy as np
 import pyarrow as pa
 
 from paimon_video.arrays import evenly
@@ -56,14 +57,14 @@ def served_meta(query: Query, stored: Meta, snapshot_id: int) -> Meta:
         if name not in stale and name not in added:
             continue
         figures = _figures(reader, name)
-        if figures is not None:
+        if figures is not None and (name in stale or not np.isnan(figures["mean"]).any()):
             stats[name] = figures
             features[name] = features.get(name) or infer_feature(reader, name, stored.info["fps"])
         elif name in added:
             incomplete.append(name)
     if incomplete:
         logger.warning(
-            "LeRobot does not get the columns %s of %s, which hold NULL or differ in length. "
+            "LeRobot does not get the columns %s of %s, which hold NULL or NaN, or are ragged. "
             "To read them, fill them in, or leave those episodes out with `where`.",
             *(incomplete, query.name),
         )

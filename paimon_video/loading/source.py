@@ -43,7 +43,7 @@ class TaskTexts(NamedTuple):
         if None in texts:
             column = str(self.number_column or self.text_column)
             where = index.describe(column, positions.item(texts.index(None)))
-            raise DataError(f"There is no task at {where}.")
+            raise DataError(f"There is no task at {where}. Set one, or filter that episode out.")
         return cast(list[str], texts)
 
 

@@ -84,8 +84,8 @@ def _numbers(index: FrameIndex | Segments, column: str, positions: Int64s) -> ND
         odd = next(n for n, shape in enumerate(shapes) if shape is None or shape != shapes[0])
         raise DataError(
             f"The value at {index.describe(column, int(flat[odd]))} holds a NULL or has another "
-            "shape than its neighbours, so they make no tensor. Filter it out, or convert the "
-            "column with column_transforms and output='lists'."
+            "shape than its neighbours, so they make no tensor. Leave the column out of columns=, "
+            "filter the row out, or convert it with column_transforms and output='lists'."
         )
     return array.reshape(*positions.shape, *array.shape[1:])
 

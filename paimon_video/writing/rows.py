@@ -65,11 +65,11 @@ def _to_array(values: Any) -> pa.Array:
     if hasattr(values, "chunks") and hasattr(values, "shape"):  # An HDF5 or Zarr array.
         values = np.asarray(values)
     if not isinstance(values, np.ndarray):
-        return pa.array(values)
+        return pa.array(values.copy() if hasattr(values, "iloc") else values)
     if values.dtype.kind == "S" and values.ndim == 1:
         return pa.array([_with_trailing_zeros(value) for value in values.tolist()], pa.binary())
-    if values.ndim < 2:
-        return _to_array(list(values)) if values.dtype == object else pa.array(values)
+    if values.ndim < 2:  # A copy, since a generator may fill the same array again.
+        return _to_array(list(values)) if values.dtype == object else pa.array(values.copy())
     inner = _to_array(values.reshape(len(values) * values.shape[1], *values.shape[2:]))
     return pa.ListArray.from_arrays(np.arange(len(values) + 1) * values.shape[1], inner)
 

@@ -5,13 +5,14 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
 import paimon_video as pv
 from paimon_video.inspection import drawing
-from tests.support import robots, toy
+from tests.support import robots, tables, toy
 from tests.support.images import contains
 
 TABLE = "default.db/robot"
@@ -60,6 +61,14 @@ def test_labels_by_frame_and_unknown_keys(cli, table):
     assert "episode_index 9 and frame_index 2" in cli("label", TABLE, "grasps.json").err
     found = pv.open_table(TABLE).scan().where("frame_index = 2").select(list(rows[0])).to_list()
     assert [row for row in found if row["grasp"]] == rows[:1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["Dië Fâné-Soçfégô", "€5", "µm ±1"])
+def test_text_and_keys_as_people_save_them(cli, table, encoding, text):
+    Path("l.csv").write_text(f"Episode_Index,Task\n1.0,{text}\n", encoding)
+    assert ("was read as" in cli("label", TABLE, "l.csv").err) == (encoding == "cp1252")
+    assert pv.episodes(Path(TABLE))["task"].to_pylist() == [TASKS[0], text, TASKS[2]]
 
 
 @pytest.mark.parametrize(
@@ -130,3 +139,40 @@ def test_export_flags(cli, table):
     found = info["codebase_version"], info["robot_type"], info["features"]["shade"]["names"]
     assert (*found, info["total_frames"]) == ("v2.1", "arm", ["grey"], 9)
     assert "--trim" in cli("export", TABLE, "no", "--where", "frame_index < 3", status=1).err
+
+
+def edited(path, *changes):
+    """Save a copy of a list of episodes, with some cells of each row changed."""
+    with open("all.csv", encoding="utf-8-sig") as file:
+        rows = [row | own for row, own in zip(csv.DictReader(file), changes, strict=True)]
+    with open(path, "w", newline="") as file:
+        (writer := csv.DictWriter(file, list(rows[0]))).writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def test_two_people_label_copies_that_a_spreadsheet_has_changed(cli, tmp_path):
+    episodes = [pv.Episode({"top": [toy.picture(0)] * 3}, task="wave", id=f"00{n}") for n in (7, 8)]
+    pv.import_videos(episodes, TABLE, fps=7, progress=False)
+    cli("episodes", TABLE, "-o", "all.csv")
+    mangled = {"seconds": "0.43", "top_has_sound": "FALSCH", "episode_id": "7", "score": ""}
+    cli("label", TABLE, edited("a.csv", mangled | {"score": "0.5"}, mangled))
+    cli("label", TABLE, edited("b.csv", mangled, mangled | {"score": "0.25"}))
+    found = pv.episodes(Path(TABLE)).to_pydict()
+    assert (found["score"], found["episode_id"]) == ([0.5, 0.25], ["007", "008"])
+    assert pv.open_table(TABLE).raw_table.field_names[-2:] == ["task_index", "score"]
+    err = cli("label", TABLE, edited("c.csv", {"score": "0.75"}, {"score": ""})).err
+    assert "replacing 1 value, such as 0.5 by 0.75" in err
+    err = cli("label", TABLE, edited("d.csv", {"length": "4"}, {}), status=1).err
+    assert "a length of 4, and the table 3" in err
+
+
+def test_a_list_of_whole_videos_is_handed_back(cli, tmp_path):
+    path = str(toy.write_video(tmp_path / "a.mp4", range(4)))
+    fields = [("name", pa.string()), ("clip", pa.string()), ("length", pa.string())]
+    tables.create(tmp_path, fields).add({"name": ["01"], "clip": [path], "length": ["long"]})
+    keyed = "--group-key", "name"
+    cli("episodes", "default.db/t", *keyed, "--expand", "clip", "-o", "all.csv")
+    cli("label", "default.db/t", edited("a.csv", {"score": "1", "length_column": "short"}), *keyed)
+    wanted = {"name": "01", "clip": path, "length": "short", "score": 1}
+    assert pv.open_table("default.db/t").scan().to_list() == [wanted]

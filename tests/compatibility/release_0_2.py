@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import paimon_video as pv
-from tests.support import robots, tables
+from tests.support import robots, tables, toy
 
 FOLDER = Path(__file__).parents[1] / "data/release_0_2"
 CHOICES = {
@@ -28,8 +28,23 @@ def samples_in(batches):
     return [[batch.get("dataset"), *map(list, tables.keys_in([batch]))] for batch in batches]
 
 
+def curated(folder):
+    """Record a table with ids, and then edit a feature, a task and a new vector column."""
+    episodes = [
+        pv.Episode(
+            {toy.CAMERA: map(toy.picture, (n, n + 1))}, {"shade": [n, n + 1]}, task="look", id=n
+        )
+        for n in (0, 2)
+    ]
+    table = pv.import_videos(episodes, folder / "default.db/curated", fps=10, progress=False)
+    pv.pin(table, "recorded")
+    edits = {"task": ["stare"], "shade": [9], "emb": [[0.5, 1.0]]}
+    pv.set_columns(table, {"episode_index": [1], **edits})
+
+
 if __name__ == "__main__":
     FOLDER.mkdir()
+    curated(FOLDER)
     robots.imported(FOLDER, robots.V21)
     states = {}
     for name in CHOICES:

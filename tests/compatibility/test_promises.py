@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 
 import paimon_video as pv
+from paimon_video.lerobot.serving import changed_columns
+from paimon_video.table.query import Query
 from tests.compatibility import release_0_2
 from tests.compatibility.surface import RECORD, surface
-from tests.support import robots, tables
+from tests.support import robots, tables, toy
 
 STORED = Path(__file__).parents[1] / "data/release_0_1"
 
@@ -48,3 +50,14 @@ def test_tables_and_states_of_release_0_2(tmp_path):
     robots.assert_holds(tmp_path / "default.db/robot", rows)
     table = robots.imported(tmp_path, robots.V21, robots.V30)
     robots.assert_holds(table, rows + robots.truth(robots.V30))
+
+
+def test_a_curated_table_of_release_0_2(tmp_path):
+    shutil.copytree(release_0_2.FOLDER / "default.db", tmp_path / "default.db")
+    table = pv.open_table(tmp_path / "default.db/curated")
+    assert toy.shades(table.scan(tag_name="recorded")) == [0, 1, 2, 3]
+    found = pv.episodes(table).to_pydict()
+    assert (found["task"], found["emb"]) == (["look", "stare"], [None, [0.5, 1]])
+    assert changed_columns(Query.of(table), 3) >= {"shade"}
+    again = pv.Episode({toy.CAMERA: []}, task="look", id=2)
+    assert len(pv.episodes(pv.import_videos([again], table.raw_table.table_path, fps=10))) == 2

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import paimon_video as pv
-from tests.support import clips, tables
+from tests.support import clips, robots, tables
 from tests.support.truth import plain_decode
 
 A, B = clips.clip("h264_bpyramid.mp4"), clips.clip("av1_gop2.mp4")
@@ -47,3 +47,8 @@ def test_frames_of_two_sizes_need_a_size(tmp_path):
         pv.scan_frames(table, batch_size=60).read_all()
     rows = pv.scan_frames(table, decode=pv.Decode(size=(8, 8))).read_all()
     assert rows["video"].type.shape == [3, 8, 8] and len(rows) > 60
+
+
+def test_the_task_comes_as_text(tmp_path):
+    rows = pv.scan_frames(robots.imported(tmp_path, robots.V30), ["task", robots.TOP]).read_all()
+    assert rows["task"].to_pylist() == [row["task"] for row in robots.truth(robots.V30)]

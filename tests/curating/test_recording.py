@@ -183,3 +183,31 @@ def test_files_and_frames_together(tmp_path):
     table = tables.imported(tmp_path, pv.Episode({"top": file, "side": file}))
     table = recorded(tmp_path, pv.Episode({"top": file, "side": pictures(range(4, 8))}), fps=10)
     assert [n for (n,) in rows_of(table, "side")] == list(range(8))
+
+
+def test_a_generator_may_fill_the_same_arrays_again(tmp_path):
+    def refilled():
+        action = np.zeros((2, 2), np.float32)
+        for number in range(3):
+            action[:] = number
+            yield {"action": action}
+
+    episodes = (pv.Episode({"top": pictures([0, 1])}, rows) for rows in refilled())
+    for table in (
+        pv.import_videos(episodes, tmp_path / "default.db/videos", fps=10),
+        pv.import_records(refilled(), tmp_path / "default.db/records"),
+    ):
+        assert [row["action"][0] for row in table.scan().to_list()] == [0, 0, 1, 1, 2, 2]
+
+
+def test_new_episodes_may_bring_a_column_that_was_added(tmp_path, caplog):
+    def episode(**rows):
+        return pv.Episode({"top": pictures([0])}, {"action": [[1.0, 2.0]], **rows}, task="wave")
+
+    pv.set_columns(recorded(tmp_path, episode(), fps=10), {"episode_index": [0], "score": [0.5]})
+    recorded(tmp_path, episode(), fps=10, names={"action": ["a", "b"]})
+    assert "keeps its own names" in caplog.text
+    found = pv.episodes(recorded(tmp_path, episode(score=[2]), fps=10)).to_pydict()
+    assert (found["score"], found["seconds"], found["fps"]) == ([0.5, None, 2], [0.1] * 3, [10] * 3)
+    with pytest.raises(pv.PaimonVideoError, match="does not fit"):
+        recorded(tmp_path, episode(score=["high"]), fps=10)

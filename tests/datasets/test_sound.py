@@ -103,4 +103,4 @@ def test_copies_say_that_they_drop_the_sound(path, tmp_path, caplog):
     table = tables.imported(tmp_path, path)
     pv.transcode(table, tmp_path / "default.db/small", size=16, progress=False)
     pv.export_lerobot(table, tmp_path / "out", task="listen", progress=False)
-    assert caplog.text.count("leaves out the sound that 1") == 2
+    assert caplog.text.count("leaves out the sound of 1 video") == 2

@@ -9,6 +9,7 @@ from torch.nn.functional import interpolate
 import paimon_video as pv
 from tests.support import awkward, clips, tables
 from tests.support.needs import HAS_OLD_PYAV
+from tests.support.sounds import ffmpeg
 from tests.support.truth import decoded_frames, plain_decode
 
 
@@ -26,6 +27,25 @@ def test_resize_is_antialiased(tmp_path, backend, name, size):
     truth = interpolate(whole[None], size, mode="bilinear", antialias=True)[0]
     assert frame.shape == truth.shape
     assert (frame - truth).abs().mean() < (3.5 if HAS_OLD_PYAV else 3)
+
+
+@pytest.mark.parametrize(("stored", "bound"), [("320x240", 4), ("64x48", 11), ("32x32", 20)])
+def test_resizing_colour_bars_stays_within_the_stated_bound(tmp_path, stored, bound):
+    ffmpeg(
+        "-f",
+        "lavfi",
+        "-i",
+        f"testsrc=s={stored}:d=0.1",
+        "-pix_fmt",
+        "yuv420p",
+        path := tmp_path / "a.mp4",
+    )
+    table, whole = tables.imported(tmp_path, path), torch.from_numpy(plain_decode(path)[0]).float()
+    for size in ((8, 8), (17, 23), (32, 48), (224, 224)):
+        frame = pv.FrameReader(table, decode=pv.Decode(size=size)).read(0, [0])["video"]
+        assert (
+            frame - interpolate(whole[None], size, mode="bilinear", antialias=True)
+        ).abs().mean() < bound
 
 
 @pytest.mark.parametrize(

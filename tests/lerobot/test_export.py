@@ -134,6 +134,30 @@ def test_a_null_in_an_added_column_has_a_way_out(tmp_path, caplog):
     assert len(truth(pv.export_lerobot(plain, tmp_path / "a", task="a", leave_out="score"))) == 120
 
 
+def test_a_changed_task_reaches_the_column_that_groot_reads(tmp_path, caplog):
+    dataset, note = toy.Toy(2), "annotation.human.task_description"
+    dataset.add(note, [0, 1, 2])
+    dataset.add("annotation.stars", [2, 2, 0])
+    table = robots.imported(tmp_path, dataset.save(tmp_path / "toy"))
+    table = pv.set_columns(
+        table, {"episode_index": [0, 1], "task": ["mop", None], "s": [1, np.nan]}
+    )
+    root = pv.export_lerobot(table, tmp_path / "out", version="v2.1", where="episode_index < 2")
+    found = {(r["task"], r[note] - r["task_index"], r["annotation.stars"]) for r in truth(root)}
+    assert found == {("mop", 0, 2), ("shut", 0, 2)}
+    assert "['annotation.stars'] are no copies" in caplog.text and "['s'] are left" in caplog.text
+
+
+def test_what_is_said_stays_at_its_frame_after_a_trim(tmp_path):
+    table = robots.imported(tmp_path, ALL_KINDS)
+    root = pv.export_lerobot(table, tmp_path / "out", where="frame_index >= 2", trim=True)
+    before, after = (
+        [said["timestamp"] - row["timestamp"] for said in row["language_persistent"]]
+        for row in (truth(ALL_KINDS)[2], truth(root)[0])
+    )
+    assert before and after == pytest.approx(before, abs=1e-6)
+
+
 def test_v21_refuses_what_it_cannot_hold(tmp_path):
     with pytest.raises(pv.PaimonVideoError, match=r"no depth or language.*leave_out="):
         pv.export_lerobot(robots.imported(tmp_path, ALL_KINDS), tmp_path / "out", version="v2.1")

@@ -50,8 +50,9 @@ def movi_record(seed, frames=24, size=(64, 64)):
 
 def contains(sheet, picture):
     """Whether `picture` is somewhere on `sheet`, by its first row and then whole."""
-    rows = np.lib.stride_tricks.sliding_window_view(sheet, picture.shape[1:], (1, 2))[:, :, 0]
-    return any(
-        np.array_equal(sheet[y : y + len(picture), x : x + picture.shape[1]], picture)
-        for y, x in np.argwhere((sheet[:, : rows.shape[1]] == picture[0, 0]).all(2))
-    )
+    data, start = sheet.tobytes(), -1
+    while (start := data.find(picture[0].tobytes(), start + 1)) >= 0:
+        y, x = divmod(start // 3, sheet.shape[1])
+        if np.array_equal(sheet[y : y + len(picture), x : x + picture.shape[1]], picture):
+            return True
+    return False

@@ -86,7 +86,7 @@ def test_an_export_of_two_rates_is_refused_or_announced(tmp_path, caplog):
     with pytest.raises(ValueError, match="0 has 10 fps and episode_index 1 has 50"):
         pv.export_lerobot(table, tmp_path / "out", task="wave", progress=False)
     pv.export_lerobot(table, tmp_path / "out", task="wave", fps=10, progress=False)
-    assert "timestamps of 1 episodes, such as 1, do not follow 10 fps" in caplog.text
+    assert "timestamps of 1 episode, such as 1, do not follow 10 fps" in caplog.text
 
 
 def test_episodes_too_short_for_a_window_are_counted(tmp_path, caplog):
