@@ -83,8 +83,7 @@ class Yuv(NamedTuple):
             self.write(rgb := np.empty((3, kind.height, kind.width), np.uint8))
             return rgb
         if not isinstance(frame, av.VideoFrame):
-            frame = av.VideoFrame.from_numpy_buffer(frame.reshape(-1, kind.width), kind.layout)
-            frame.colorspace, frame.color_range = kind.colorspace, kind.levels
+            frame = _as_frame(frame, kind)
         return upright(conversion(kind, kind.height, kind.width, "rgb")(frame), self.orientation)
 
 
@@ -95,6 +94,15 @@ _UPRIGHT = Orientation()
 
 def as_planes(picture: Picture) -> Planes:
     return picture.to_rgb() if isinstance(picture, Yuv) else picture
+
+
+def _as_frame(samples: NDArray[np.uint8], kind: FrameKind) -> av.VideoFrame:
+    """Copy them into padded lines, as a decoder's are. Unpadded, PyAV 15 gives other pixels."""
+    frame, luma = av.VideoFrame(kind.width, kind.height, kind.layout), kind.height * kind.width
+    frame.colorspace, frame.color_range = kind.colorspace, kind.levels
+    for plane, values in zip(frame.planes, np.split(samples, [luma, luma * 5 // 4]), strict=True):
+        plane_array(plane)[...] = values.reshape(plane.height, plane.width)
+    return frame
 
 
 def _around(start: int, length: int, whole: int) -> tuple[int, int]:

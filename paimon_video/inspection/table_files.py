@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 from pypaimon.read.reader.format_blob_reader import FormatBlobReader
 
 from paimon_video.errors import PaimonVideoError, StorageError
@@ -86,7 +87,7 @@ def _episodes_in(query: Query, key: str, file: Any) -> list[Any]:
     found: dict[Any, None] = {}
     for batch in PinnedScan(query, [key, ROW_ID]).batches():
         steps = batch.column(ROW_ID).to_numpy() - file.first_row_id
-        own = batch.column(key).filter((steps >= 0) & (steps < file.row_count))
+        own = batch.column(key).filter(pa.array((steps >= 0) & (steps < file.row_count)))
         found |= dict.fromkeys(own.unique().to_pylist())
     return list(found)
 

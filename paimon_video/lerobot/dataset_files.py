@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from paimon_video.errors import DataError
+from paimon_video.errors import DataError, InstallError
 from paimon_video.lerobot import features as feature
 from paimon_video.lerobot.depth import Depth
 from paimon_video.lerobot.meta import (
@@ -58,7 +58,11 @@ class V30Files:
 
     @staticmethod
     def check(features: feature.Features) -> None:
-        """It holds every kind of feature."""
+        if (language := feature.of_kind(features, "language")) and not hasattr(pa, "json_"):
+            raise InstallError(
+                f"Writing {language} needs pyarrow 19 or later. Upgrade it, or pass "
+                f"{argument('leave_out', language[0])}."
+            )
 
     def video_path(self, camera: str, number: int) -> Path:
         name: str = V3_LAYOUT["video_path"].format(video_key=camera, **v3_place("", number))

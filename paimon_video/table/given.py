@@ -13,7 +13,8 @@ def as_arrow(rows: Any, argument: str) -> pa.Table:
     try:
         if isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows):
             return pa.Table.from_pylist(rows)
-        return pa.table(rows)
+        # Polars' own method gives types that an older pyarrow can cast.
+        return pa.table(rows.to_arrow() if hasattr(rows, "to_arrow") else rows)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise ArgumentTypeError(
             f"{argument} must be an Arrow table, a DataFrame or a dict of columns, and this "

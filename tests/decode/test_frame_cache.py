@@ -199,7 +199,8 @@ def test_files_are_private_and_others_are_left_alone(table, tmp_path):
 
 @pytest.mark.parametrize("name", ["h264.ts", "two_sample_descriptions.mp4", "rotation_90.mkv"])
 def test_packet_tables_from_a_pass_are_remembered(tmp_path, monkeypatch, name):
-    path = clips.clip(name)
+    if (path := clips.clip(name)) not in clips.made():
+        pytest.skip("refused under PyAV 15")
     table = tables.imported(tmp_path, path)
     cached(table, tmp_path / "cache")[0]
     next(tmp_path.rglob("*.frames")).unlink()

@@ -12,7 +12,8 @@ import pytest
 import paimon_video as pv
 from paimon_video.decode.video_decoder import damage_in
 from paimon_video.decode.videos import Video
-from paimon_video.lerobot.layout import read_dataset
+from paimon_video.lerobot.findings import Findings
+from paimon_video.lerobot.survey import read_dataset
 from paimon_video.media.index import build_table
 from paimon_video.media.source import ByteSource
 from paimon_video.writing.labels import read_labels
@@ -124,7 +125,7 @@ def test_lerobot_metadata(tmp_path, source, name):
 
     def attempt(rng):
         path.write_text("\n".join(map(json.dumps, with_a_value_changed(good, rng))))
-        read_dataset(root, "it")
+        read_dataset(root, "it", [], False, Findings())
 
     fuzz(attempt, 2 * ROUNDS)
 
@@ -144,7 +145,7 @@ def test_lerobot_episode_tables(tmp_path):
                 if rng.random() < 0.9:
                     table = table.append_column(name, [[value] * len(table)])
             pq.write_table(table, path)
-        read_dataset(root, "it")
+        read_dataset(root, "it", [], False, Findings())
 
     fuzz(attempt)
 

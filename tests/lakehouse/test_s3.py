@@ -249,12 +249,12 @@ def test_a_clip_with_sound_fetches_little_more_than_its_packets(port, proxy, tmp
         "s3://lake/a.db/long",
     )
     pv.import_videos(path, location, options=s3.options(port), progress=False)
-    clip = {"frames": 16, "fps": 8, "clips": 5, "audio": pv.Audio()}
+    clip = {"frames": 16, "fps": 8, "clips": 5, "audio": pv.Audio(48000)}
     dataset = pv.ClipDataset(location, options=s3.options(proxy.port), **clip)
     dataset[0]
     proxy.reset()
     start = (sample := dataset[3])["start_seconds"]
-    assert_sound(sample["audio"], path, start)
+    assert_sound(sample["audio"], path, start, 48000)
     with av.open(str(path)) as container:
         packets = [
             (p.stream.type, p.pts * p.time_base, p.size) for p in container.demux() if p.size

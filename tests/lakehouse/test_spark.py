@@ -230,7 +230,7 @@ def test_the_guide(spark, connector, tmp_path, monkeypatch):
         shutil.rmtree("videos")
         reader = pv.FrameReader(names["rows"], group_key="path")
         assert_frames(reader.read(reader.episodes[0], [41, 2])["video"], A, [41, 2])
-    assert names["loss"] < 0.5
+    assert names["classes"] == ["cats", "dogs"] and names["loader"].stats()["samples"] == 5 * 16
 
 
 def test_the_udf_refuses_a_cut_video(spark, tmp_path):

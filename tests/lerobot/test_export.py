@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
@@ -14,6 +15,8 @@ from paimon_video.writing.files import opened_video
 from tests.support import clips, robots, tables, toy
 from tests.support.robots import ALL_KINDS, TOP, V21, V30, truth
 from tests.support.truth import plain_decode
+
+WRITES_LANGUAGE = pytest.mark.skipif(not hasattr(pa, "json_"), reason="needs pyarrow 19")
 
 
 def pixels(rows, camera):
@@ -36,6 +39,7 @@ def test_selected_episodes_are_renumbered_with_fresh_statistics(tmp_path):
     assert np.ravel(stats[TOP]["mean"]) == pytest.approx(pixels(wanted, TOP).mean((0, 2, 3)) / 255)
 
 
+@WRITES_LANGUAGE
 def test_an_export_is_the_dataset_that_was_imported(tmp_path):
     table = robots.imported(tmp_path, ALL_KINDS)
     root = pv.export_lerobot(table, tmp_path / "out", progress=False)
@@ -148,6 +152,7 @@ def test_a_changed_task_reaches_the_column_that_groot_reads(tmp_path, caplog):
     assert "['annotation.stars'] are no copies" in caplog.text and "['s'] are left" in caplog.text
 
 
+@WRITES_LANGUAGE
 def test_what_is_said_stays_at_its_frame_after_a_trim(tmp_path):
     table = robots.imported(tmp_path, ALL_KINDS)
     root = pv.export_lerobot(table, tmp_path / "out", where="frame_index >= 2", trim=True)

@@ -41,7 +41,8 @@ class Hub(BaseHTTPRequestHandler):
             body = json.dumps(entries).encode()
         elif path.startswith("/api/datasets/made/up"):
             siblings = [{"rfilename": name} for name in FILES]
-            body = json.dumps({"id": "made/up", "sha": COMMIT, "siblings": siblings}).encode()
+            about = {"id": "made/up", "sha": COMMIT, "private": False, "tags": []}
+            body = json.dumps(about | {"downloads": 0, "likes": 0, "siblings": siblings}).encode()
         is_other_tag = "/revision/" in path and not path.endswith(("/v2.1", COMMIT))
         body = None if is_other_tag else body  # Only the format's tag has this dataset.
         self.send_response(200 if body else 404)

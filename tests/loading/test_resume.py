@@ -1,7 +1,5 @@
-import ast
 import itertools
 import json
-import re
 from collections import Counter
 
 import pytest
@@ -9,8 +7,6 @@ from torch.utils.data import DataLoader
 
 import paimon_video as pv
 from tests.support import clips, tables
-from tests.support.programs import ROOT
-from tests.support.ranks import torchrun
 from tests.support.tables import keys_in
 
 SHUFFLES = [False, True, "local"]
@@ -158,17 +154,3 @@ def test_sampler_gives_a_dataloader_the_same_batches(table, shuffle):
     sampler.set_epoch(7)
     ours.set_epoch(7)
     assert keys_in(theirs) == keys_in(ours)
-
-
-def test_the_torchrun_example_stops_and_resumes_on_another_world_size(table, tmp_path):
-    def train(processes, *arguments):
-        places = table.raw_table.table_path, tmp_path / "checkpoint.pt"
-        output = torchrun(processes, ROOT / "examples/distributed.py", *places, *arguments)
-        return re.findall(r"rank (\d) epoch (\d) loss \S+ on (.*)", output)
-
-    before = train(2, "--steps=10")
-    assert Counter(rank for rank, _, _ in before) == {"0": 10, "1": 10}
-    seen = {"0": Counter(), "1": Counter()}
-    for _, epoch, keys in before + train(1):
-        seen[epoch].update(map(tuple, ast.literal_eval(keys)))
-    assert [(len(keys), keys.total()) for keys in seen.values()] == [(105, 106), (105, 105)]

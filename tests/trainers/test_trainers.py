@@ -1,13 +1,15 @@
-"""Real Accelerate and real Lightning, on two processes."""
+"""Real torchrun, Accelerate and Lightning, on two processes."""
 
+import ast
 import importlib.util
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
 from tests.support import clips, ranks, tables
 from tests.support.needs import need
-from tests.support.programs import prepared, run_page
+from tests.support.programs import ROOT, prepared, run_page
 
 
 def on_two_ranks(library, folder):
@@ -44,3 +46,19 @@ def test_code_of_the_docs(tmp_path, monkeypatch):
     names = run_page("docs/distributed.md", prepared())
     names["accelerator"].load_state("checkpoint")  # It was saved at the epoch's last batch.
     assert not list(names["loader"]) and names["trainer"].global_step == 16
+
+
+def test_the_torchrun_example_stops_and_resumes_on_another_world_size(tmp_path):
+    table = tables.repeated(tmp_path, clips.clip("av1_gop2.mp4"), 5, 22)
+
+    def train(processes, *arguments):
+        places = table.raw_table.table_path, tmp_path / "checkpoint.pt"
+        output = ranks.torchrun(processes, ROOT / "examples/distributed.py", *places, *arguments)
+        return re.findall(r"rank (\d) epoch (\d) loss \S+ on (.*)", output)
+
+    before = train(2, "--steps=10")
+    assert Counter(rank for rank, _, _ in before) == {"0": 10, "1": 10}
+    seen = {"0": Counter(), "1": Counter()}
+    for _, epoch, keys in before + train(1):
+        seen[epoch].update(map(tuple, ast.literal_eval(keys)))
+    assert [(len(keys), keys.total()) for keys in seen.values()] == [(105, 106), (105, 105)]

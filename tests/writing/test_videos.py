@@ -1,4 +1,3 @@
-import av
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -12,7 +11,7 @@ from pypaimon.write.table_commit import BatchTableCommit
 import paimon_video as pv
 from paimon_video.writing import files, writer
 from tests.support import clips, tables
-from tests.support.truth import assert_frames
+from tests.support.truth import assert_frames, plain_decode
 
 A, B = clips.clip("h264_bpyramid.mp4"), clips.clip("av1_gop2.mp4")
 
@@ -40,8 +39,8 @@ def test_paths_make_an_ordinary_table_in_one_commit(tmp_path, capsys):
     assert table.raw_table.snapshot_manager().get_latest_snapshot().id == 1
 
     def decode(stream):
-        with av.open(stream) as container:
-            return [frame.to_ndarray(format="rgb24", threads=1) for frame in container.decode()]
+        (tmp_path / "stored.mp4").write_bytes(stream.read())
+        return [frame.transpose(1, 2, 0) for frame in plain_decode(tmp_path / "stored.mp4")]
 
     collate = VideoFrameCollator(
         table, video_column="video", decoder_factory=decode, decode_fn=lambda d, n, row: d[n]

@@ -99,7 +99,7 @@ class DiskCache:
         self._columns: dict[str, CachedColumn] = {}
         self._idle_since_ns = built_ns
         self._retry_seconds = _FIRST_RETRY_SECONDS
-        self._lock = threading.Lock()
+        self._lock, self._dropping = threading.Lock(), threading.Lock()
         self._own_names: set[str] = set()
         self._full_until = 0.0
         self._has_warned = self._has_dropped = False
@@ -153,7 +153,8 @@ class DiskCache:
                 return True
             goal = limit - max(size, int(limit * _SHARE_FREED_AT_ONCE))
             if self.store.evict(goal, self._names(), self._idle_since_ns) > goal:
-                self._drop_files_of_other_frames()
+                with self._dropping:  # Or the other threads would find the cache full meanwhile.
+                    self._drop_files_of_other_frames()
             return attempt()
         except FileNotFoundError:  # Evicted or deleted meanwhile; the next miss makes it anew.
             return True
