@@ -1,6 +1,7 @@
 """Bring a dataset to local disk, from a folder, a URI or the Hugging Face Hub."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -78,6 +79,7 @@ def _download(uri: str, folder: Path, options: Options) -> None:
                 fs.copy_files(entry.path, str(target), source_filesystem=storage.filesystem)
 
 
+@functools.lru_cache(1024)  # Hundreds of episodes name the same file.
 def inside(root: Path, relative: str) -> Path:
     """Paths in a dataset are data, and must not lead out of it."""
     if os.path.isabs(relative) or ".." in Path(relative).parts:
