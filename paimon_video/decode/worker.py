@@ -32,6 +32,7 @@ from paimon_video.storage.files import Access, Files
 _MOST_FILES = 256
 
 SlotsByFrame = dict[int, list[int]]
+StretchKey = tuple[ColumnId, int, int]
 
 
 class Sources:
@@ -74,12 +75,34 @@ def open_sources(setups: Sequence[SourceSetup], table_bytes: int) -> list[Source
     return found
 
 
-class Holdings(dict[tuple[ColumnId, int, int], HeldFrames]):
-    """The frames that one pass holds, by column, video id and stretch."""
+class Holdings:
+    """The frames that one pass holds, by column, video id and stretch.
+
+    The sample that evens out a rank's share comes twice. It begins its stretch a second time, maybe
+    while jobs of the first still wait. So a task is given its held frames when it is made.
+    """
+
+    def __init__(self) -> None:
+        self._latest: dict[StretchKey, HeldFrames] = {}
+        self._open: set[HeldFrames] = set()
+
+    def begin(self, key: StretchKey, held: HeldFrames) -> None:
+        self._open.add(held)
+        self._latest[key] = held
+
+    def get(self, key: StretchKey) -> HeldFrames | None:
+        return self._latest.get(key)
+
+    def end(self, key: StretchKey, held: HeldFrames) -> None:
+        self._open.discard(held)
+        if self._latest.get(key) is held:
+            self._latest.pop(key, None)
+        held.close()
 
     def close(self) -> None:
-        while self:
-            self.popitem()[1].close()
+        self._latest.clear()
+        while self._open:
+            self._open.pop().close()
 
 
 class Worker:
@@ -133,10 +156,11 @@ class Worker:
         for (video, stretch), slots in groups.items():
             frames = sorted(slots)
             if stretch != NO_STRETCH:
-                yield Task(partial(run, video, stretch, frames, slots), (job.column, stretch))
+                held = holdings.get((job.column, video, stretch))
+                yield Task(partial(run, held, video, stretch, frames, slots), (job.column, stretch))
                 continue
             for part in self._split(job, video, frames, most):
-                yield Task(partial(run, video, stretch, part, slots))
+                yield Task(partial(run, None, video, stretch, part, slots))
 
     def _begin_stretches(self, job: Job, holdings: Holdings) -> None:
         if (rows := job.upcoming) is None or not len(rows):
@@ -145,7 +169,7 @@ class Worker:
         for own in np.split(rows, changes):
             inner, videos = self._frames[job.column], self._videos(job)
             held = HeldFrames(inner, own[:, 2], own[:, 3], videos, self.pool)
-            holdings[job.column, own.item(0, 0), own.item(0, 1)] = held
+            holdings.begin((job.column, own.item(0, 0), own.item(0, 1)), held)
 
     def _split(self, job: Job, video: int, frames: list[int], most: int) -> list[list[int]]:
         """Cut `frames` into parts of about `most`, only where that decodes nothing twice."""
@@ -164,13 +188,13 @@ class Worker:
         job: Job,
         writer: Writer,
         holdings: Holdings,
+        held: HeldFrames | None,
         video: int,
         stretch: int,
         frames: list[int],
         slots: SlotsByFrame,
     ) -> Result:
         column, result = self._columns[job.column], Result(job.column)
-        held = holdings.get((job.column, video, stretch))
         follows = False if stretch in job.ending else job.follows
         uses = [len(slots[frame]) for frame in frames] if held else ()
         request = Request(
@@ -212,7 +236,7 @@ class Worker:
             lost = [slot for frame in sorted(left or frames) for slot in slots[frame]]
             result.failures.append(Failure(lost, error))
         if held is not None and held.uses_left <= 0:
-            holdings.pop((job.column, video, stretch)).close()
+            holdings.end((job.column, video, stretch), held)
         return result
 
     def _hear(

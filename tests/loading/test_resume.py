@@ -1,13 +1,16 @@
 import itertools
 import json
+import time
 from collections import Counter
 
 import pytest
 from torch.utils.data import DataLoader
 
 import paimon_video as pv
+from paimon_video.decode.worker import Worker
 from tests.support import clips, tables
 from tests.support.tables import keys_in
+from tests.support.truth import assert_frames
 
 SHUFFLES = [False, True, "local"]
 CLIP = clips.clip("av1_gop2.mp4")
@@ -154,3 +157,18 @@ def test_sampler_gives_a_dataloader_the_same_batches(table, shuffle):
     sampler.set_epoch(7)
     ours.set_epoch(7)
     assert keys_in(theirs) == keys_in(ours)
+
+
+def test_a_ranks_repeated_sample_may_be_sent_before_its_first_coming_is_decoded(table, monkeypatch):
+    run = Worker._run
+    monkeypatch.setattr(Worker, "_run", lambda *arguments: time.sleep(0.02) or run(*arguments))
+    dataset = tables.single_frames(table, window_size=2, output="tensors")
+    for batch_size in (2, 13, 26):  # 105 samples leave a rank of four with 26, and one repeated.
+        loader = pv.WindowLoader(
+            dataset, batch_size, shuffle="local", memory=400_000, rank=0, world_size=4
+        )
+        batches = list(loader)
+        assert len(keys_in(batches)) == 27
+        for batch in batches:
+            for frame, video in zip(batch["frame_index"].tolist(), batch["video"], strict=True):
+                assert_frames(video, CLIP, [frame, frame + 1])
