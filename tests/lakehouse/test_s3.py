@@ -261,4 +261,6 @@ def test_a_clip_with_sound_fetches_little_more_than_its_packets(port, proxy, tmp
         ]
     first = {"video": int(start), "audio": start}  # There is a keyframe each second.
     needed = sum(size for kind, at, size in packets if first[kind] <= at < start + 2)
-    assert proxy.bytes.value < 2 * needed and proxy.requests.value < 20
+    heard = sum(kind == "audio" and start <= at < start + 2 for kind, at, _ in packets)
+    assert proxy.bytes.value < 2 * needed
+    assert proxy.requests.value < heard / 2  # Most sound lies between pictures that were fetched.
